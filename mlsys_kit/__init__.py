@@ -1,0 +1,1 @@
+"""ML-systems papers as working PyTorch tools. Import the technique you need; this module loads none."""

@@ -1,0 +1,3 @@
+from mlsys_kit.cli import app
+
+app(prog_name="mlsys-kit")

@@ -1,0 +1,1 @@
+"""The papers' experiments. Each returns a DataFrame whose `origin` column says where a row comes from."""

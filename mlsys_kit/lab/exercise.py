@@ -1,0 +1,105 @@
+"""The one exercise checker: a student's function against what is right, on several seeded inputs."""
+
+import copy
+import html
+import random
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Answer = Callable[..., Any]
+
+_short = reprlib.Repr()
+_short.maxother = _short.maxstring = 160
+_short.maxlist = _short.maxtuple = _short.maxdict = 12
+
+
+def same(got: Any, expected: Any) -> bool:
+    """Equal, allowing for rounding in floats and tensors, also inside tuples, lists and dicts."""
+    if isinstance(expected, tuple | list):
+        return isinstance(got, tuple | list) and len(got) == len(expected) and all(map(same, got, expected))
+    if isinstance(expected, dict):
+        alike = isinstance(got, dict) and got.keys() == expected.keys()
+        return alike and all(same(got[key], expected[key]) for key in expected)
+    if isinstance(expected, float) or hasattr(expected, "shape"):
+        import torch
+
+        try:
+            ours, theirs = (torch.as_tensor(value, dtype=torch.float64) for value in (expected, got))
+        except (TypeError, ValueError, RuntimeError):
+            return False
+        return ours.shape == theirs.shape and torch.allclose(theirs, ours, 1e-4, 1e-6, equal_nan=True)
+    try:
+        return bool(got == expected)
+    except (ValueError, RuntimeError):  # an array, where one value was wanted
+        return False
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Literal["passed", "failed", "not attempted"]
+    message: str
+    hints: Sequence[str] = ()
+
+    def __repr__(self) -> str:
+        return f"{self.status}: {self.message}"
+
+    def _repr_html_(self) -> str:
+        colour = {"passed": "#009E73", "failed": "#D55E00", "not attempted": "#999999"}[self.status]
+        hints = ""
+        for number, hint in reversed(list(enumerate(self.hints, 1))):  # each hint hides the next
+            hints = f"<details><summary>Hint {number}</summary>{html.escape(hint)}{hints}</details>"
+        return (
+            f'<div style="border-left:4px solid {colour};padding:4px 10px;white-space:pre-wrap">'
+            f"<b>{self.status.capitalize()}.</b> {html.escape(self.message)}{hints}</div>"
+        )
+
+
+@dataclass(frozen=True)
+class Exercise:
+    """`inputs(rng)` makes one tuple of arguments, and `expected(*arguments)` is what they should give.
+
+    `mistakes` maps an explanation to a wrong answer that students often give. `run(answer, *arguments)`
+    gets the result to compare, for exercises that do more with an answer than call it.
+    """
+
+    inputs: Callable[[random.Random], tuple[Any, ...]]
+    expected: Answer
+    hints: Sequence[str]
+    mistakes: Mapping[str, Answer] = field(default_factory=dict)
+    run: Callable[..., Any] = lambda answer, *arguments: answer(*arguments)
+    trials: int = 20
+
+    def check(self, answer: Answer, seed: int = 0) -> Verdict:
+        """Never raises for a wrong answer, so Run All passes on an untouched lab."""
+        rng = random.Random(seed)
+        cases = [self.inputs(rng) for _ in range(self.trials)]
+        results = []
+        for case in cases:
+            try:
+                results.append(self.run(answer, *copy.deepcopy(case)))
+            except NotImplementedError:
+                return Verdict("not attempted", "Replace the `raise` with your code.", self.hints)
+            except Exception as error:
+                return Verdict(
+                    "failed", f"On {_show(case)} it raised {type(error).__name__}: {error}", self.hints
+                )
+        for case, got in zip(cases, results, strict=True):
+            expected = self.expected(*copy.deepcopy(case))
+            if not same(got, expected):
+                found = f"On {_show(case)} it gave {_short.repr(got)}, not {_short.repr(expected)}."
+                return Verdict("failed", "\n".join([found, *self._diagnose(cases, results)]), self.hints)
+        return Verdict("passed", f"Right on all {self.trials} inputs.")
+
+    def _diagnose(self, cases: list[tuple[Any, ...]], results: list[Any]) -> list[str]:
+        """The explanations of the known mistakes that behave just as the student's answer does."""
+        return [
+            explanation
+            for explanation, mistake in self.mistakes.items()
+            if same(results, [self.run(mistake, *copy.deepcopy(case)) for case in cases])
+        ]
+
+
+def _show(arguments: tuple[Any, ...]) -> str:
+    return f"({', '.join(map(_short.repr, arguments))})"

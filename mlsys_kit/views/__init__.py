@@ -1,0 +1,1 @@
+"""Graphs and DataFrames as pictures and HTML. No widgets."""

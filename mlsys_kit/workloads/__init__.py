@@ -1,0 +1,1 @@
+"""The models, loops and applications that labs and benchmarks share."""
