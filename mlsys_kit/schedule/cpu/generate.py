@@ -1,0 +1,298 @@
+"""A nest and a schedule as one self-contained LLVM function, `void name(ptr input, ..., ptr output)`.
+
+    for each block of the output, shared among threads:
+        for each stretch of the reduction:
+            pack the block's operands into scratch memory
+            for each register tile of the block:
+                for each step of the stretch: update the tile's accumulators
+                add them to those of earlier stretches; after the last, apply the epilogue and store
+
+Every size and stride is a constant. Blocks and tiles all have one size: a ragged one moves back from the edge.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from mlsys_kit.hardware import llvm, threads
+from mlsys_kit.hardware.descriptions import Device
+from mlsys_kit.schedule.cpu import packing
+from mlsys_kit.schedule.cpu.builder import SCALARS, Builder, Int, Vector
+from mlsys_kit.schedule.cpu.maths import Maths
+from mlsys_kit.schedule.cpu.values import Values
+from mlsys_kit.schedule.expressions import COMBINE, IDENTITY, Access, Call, Reduce, substitute
+from mlsys_kit.schedule.nest import Box, Nest
+from mlsys_kit.schedule.space import Schedule, ceil_div
+
+_ALIGNMENT_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Function:
+    """Several can share a module: join their `definitions`, and the union of their `declarations`."""
+
+    name: str
+    parameters: tuple[str, ...]
+    definitions: str
+    declarations: frozenset[str]
+
+    @property
+    def source(self) -> str:
+        return "\n".join([self.definitions, *sorted(self.declarations)])
+
+    def build(self, _device: Device) -> Callable[..., None]:
+        library = llvm.load_object(llvm.compile_object(self.source), [self.name], threads.symbols())
+        native = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(self.parameters))(library[self.name])
+
+        def run(*tensors: torch.Tensor, _keeps_the_code_loaded: object = library) -> None:
+            native(*map(torch.Tensor.data_ptr, tensors))
+
+        return run
+
+
+def generate(nest: Nest, schedule: Schedule, name: str) -> Function:
+    blocks = _Blocks(nest, schedule)
+    blocks.emit()
+    count = len(nest.tensors)
+    entry = Builder()
+    table = entry.emit(f"alloca ptr, i64 {count}")
+    for number in range(count):
+        entry.do(f"store ptr %t{number}, ptr {entry.offset('ptr', table, number)}")
+    total = math.prod(blocks.counts[index] for index in nest.parallel)
+    if min(schedule.threads, total) > 1:
+        items = ("i64", 0), ("i64", total), ("i64", 1)
+        entry.call("i32", "parallel_for", *items, ("ptr", f"@{name}.blocks"), ("ptr", table))
+    else:
+        entry.do(f"call void @{name}.blocks(i64 0, i64 {total}, ptr {table})")
+    lines = [
+        f"; {name}({', '.join(nest.tensors)}): {schedule}",
+        f"define void @{name}({', '.join(f'ptr %t{number}' for number in range(count))}) nounwind {{",
+        *entry.lines,
+        "  ret void\n}\n",
+        f"define internal void @{name}.blocks(i64 %begin, i64 %end, ptr %tensors) nounwind noinline {{",
+        *blocks.builder.lines,
+        "  ret void\n}\n",
+    ]
+    declarations = frozenset(entry.declarations | blocks.builder.declarations)
+    return Function(name, tuple(nest.tensors), "\n".join(lines), declarations)
+
+
+class _Blocks:
+    """Writes the function that computes the blocks from %begin to %end."""
+
+    def __init__(self, nest: Nest, schedule: Schedule) -> None:
+        self.nest, self.schedule, self.builder = nest, schedule, Builder()
+        self.kind = Vector(SCALARS[nest.output.dtype], schedule.width)
+        self.block = {index: schedule.tiles.get(index, 1) for index in nest.extents}
+        self.tile = {index: schedule.registers.get(index, 1) for index in nest.extents}
+        self.counts = {index: ceil_div(extent, self.block[index]) for index, extent in nest.extents.items()}
+        self.stretches = math.prod(self.counts[index] for index in nest.reduced)
+        # Vectors along a reduced index are summed across their lanes, which leaves scalars.
+        self.result_kind = Vector(self.kind.scalar, 1) if schedule.vector in nest.reduced else self.kind
+        self.cells = self._cells({index: self.tile[index] for index in schedule.order})
+        self.lanes = min(self.tile.get(schedule.vector or "", 1), self.result_kind.width)
+
+        copied = [nest.operands[number] for number in schedule.packed]
+        copied += [nest.output] * packing.stages_output(nest, schedule)
+        copies = {access: packing.packed(access, nest, schedule, n) for n, access in enumerate(copied)}
+        self.copies = {access: copy for access, (copy, _) in copies.items()}
+        self.scratch_sizes = {copy.tensor: size for copy, size in copies.values()}
+        if self.stretches > 1:
+            tiles = math.prod(ceil_div(self.block[index], self.tile[index]) for index in nest.parallel)
+            self.scratch_sizes["(partial)"] = tiles * len(self.cells) * self.result_kind.width
+
+        self.bases: dict[str, str] = {}  # where each tensor and each piece of scratch memory starts
+        self.pointers: dict[
+            str, str
+        ] = {}  # the same, with scratch moved so that the nest's indices address it
+        self.origin: dict[str, Int] = {}  # the block's corner
+        self.skipped: dict[str, Int] = {}  # how far it moved back from the edge
+
+    def emit(self) -> None:
+        build, nest = self.builder, self.nest
+        for number, name in enumerate(nest.tensors):
+            self.bases[name] = build.emit(f"load ptr, ptr {build.offset('ptr', '%tensors', number)}")
+        memory = self._allocate() if self.scratch_sizes else None
+        self.pointers = dict(self.bases)
+        operands = [access for access in self.copies if access != nest.output]
+        held = ["null"] * len(operands)  # where each packed block came from
+        with build.loop("%begin", "%end", held, "ptr") as number:
+            self._locate(number, self.schedule.order)
+            with build.loop(0, self.stretches, held, "ptr") as stretch:
+                self._locate(stretch, nest.reduced)
+                for copy in self.copies.values():
+                    self.pointers[copy.tensor] = self._corner(copy, -1)
+                held[:] = [self._pack(access, last) for access, last in zip(operands, held, strict=True)]
+                self._register_tiles(stretch)
+            if nest.output in self.copies:
+                self._copy(self.copies[nest.output], nest.output, self._corner(nest.output))
+        if memory:
+            build.call("void", "free", ("ptr", memory))
+
+    def _allocate(self) -> str:
+        """From the heap, since a thread's stack may be as small as 512 KiB."""
+        build, itemsize = self.builder, self.nest.output.dtype.itemsize
+        sizes = [
+            ceil_div(n * itemsize, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for n in self.scratch_sizes.values()
+        ]
+        memory = build.call("ptr", "malloc", ("i64", sum(sizes) + _ALIGNMENT_BYTES))
+        past = build.offset("i8", memory, _ALIGNMENT_BYTES - 1)
+        aligned = build.call("ptr", "llvm.ptrmask.p0.i64", ("ptr", past), ("i64", -_ALIGNMENT_BYTES))
+        for name, start in zip(self.scratch_sizes, itertools.accumulate([0, *sizes]), strict=False):
+            self.bases[name] = build.offset("i8", aligned, start)
+        return memory
+
+    def _locate(self, number: Int, indices: tuple[str, ...]) -> None:
+        build = self.builder
+        for index in reversed(indices):
+            number, digit = build.divmod(number, self.counts[index])
+            extent, size = self.nest.extents[index], self.block[index]
+            start = build.linear((digit, size))
+            self.origin[index], self.skipped[index] = start, 0
+            if extent % size:
+                self.origin[index] = build.at_most(start, extent - size)
+                self.skipped[index] = build.linear((start, 1), (self.origin[index], -1))
+
+    def _corner(self, access: Access, sign: int = 1) -> str:
+        start = self.builder.linear(
+            *((self.origin[index], sign * step) for index, step in access.offset.terms)
+        )
+        return self.builder.offset(self.kind.scalar, self.bases[access.tensor], start)
+
+    def _pack(self, access: Access, last: str) -> str:
+        """Skipped if the block before had the same part of this operand."""
+        build, corner = self.builder, self._corner(access)
+        with build.loop(0, build.differs(*(build.emit(f"ptrtoint ptr {p} to i64") for p in (corner, last)))):
+            self._copy(access, self.copies[access], corner)
+        return corner
+
+    def _copy(self, source: Access, target: Access, corner: str) -> None:
+        (tensor,) = {source.tensor, target.tensor} & set(self.nest.tensors)
+        packing.copy(
+            self.builder, {**self.bases, tensor: corner}, source, target, self.block, self.kind.width
+        )
+
+    def _register_tiles(self, stretch: Int) -> None:
+        build, nest = self.builder, self.nest
+        value, output = (
+            substitute(nest.value, dict(self.copies.items())),
+            self.copies.get(nest.output, nest.output),
+        )
+        with contextlib.ExitStack() as loops:
+            position: dict[str, Int] = {}
+            slot: Int = 0
+            for index in self.schedule.order:
+                size, tile = self.block[index], self.tile[index]
+                skipped = (
+                    self.skipped[index] if output == nest.output else 0
+                )  # a staged block is copied whole
+                number, start = packing.tile_loop(build, loops, size, tile, skipped)
+                position[index] = build.linear((self.origin[index], 1), (start, 1))
+                slot = build.linear((slot, ceil_div(size, tile)), (number, 1))
+            results = [""] * len(self.cells)
+            if nest.reduction:
+                reduction = substitute(nest.reduction, dict(self.copies.items()))
+                assert isinstance(reduction, Reduce)
+                results = self._reduce(reduction, position)
+                if self.stretches > 1:
+                    self._add_earlier_stretches(reduction.kind, results, slot, stretch)
+                    loops.enter_context(build.loop(build.differs(stretch, self.stretches - 1), 1))
+                value = nest.value  # the epilogue reads its tensors in place
+            values = Values(build, self.pointers, position, self.schedule.vector, self.result_kind)
+            for cell, result in zip(self.cells, results, strict=True):
+                values.store(output, cell, self.lanes, values.value(value, cell, self.lanes, result))
+
+    def _reduce(self, reduction: Reduce, position: dict[str, Int]) -> list[str]:
+        """One stretch of the reduction, for each cell of a register tile."""
+        build, vector = self.builder, self.schedule.vector or ""
+        across_lanes = vector in reduction.indices
+        chains = ceil_div(self.tile[vector], self.kind.width) if across_lanes else 1
+        totals = [self.kind.constant(IDENTITY[reduction.kind])] * (len(self.cells) * chains)
+        with contextlib.ExitStack() as loops:
+            for index in reduction.indices:
+                if index != vector:
+                    step = loops.enter_context(
+                        build.loop(self.skipped[index], self.block[index], totals, self.kind)
+                    )
+                    position = {**position, index: build.linear((self.origin[index], 1), (step, 1))}
+            if across_lanes:
+                self._walk_vector_index(reduction, position, totals)
+            else:
+                self._update(reduction, position, totals, [(cell, self.lanes) for cell in self.cells])
+        if not across_lanes:
+            return totals
+        return [
+            self._across_lanes(reduction.kind, totals[n :: len(self.cells)]) for n in range(len(self.cells))
+        ]
+
+    def _walk_vector_index(self, reduction: Reduce, position: dict[str, Int], totals: list[str]) -> None:
+        """A term must not count twice, so here a ragged end is masked instead of moved back."""
+        build, index, width = self.builder, self.schedule.vector or "", self.kind.width
+        step, size, origin = self.tile[index], self.block[index], self.origin[index]
+
+        def update(start: Int, length: int) -> None:
+            starts = range(0, length, width)
+            cells = [({**cell, index: at}, min(width, length - at)) for at in starts for cell in self.cells]
+            self._update(reduction, {**position, index: start}, totals, cells)
+
+        whole, ragged = build.divmod(build.linear((size, 1), (self.skipped[index], -1)), step)
+        with build.loop(0, whole, totals, self.kind) as number:
+            update(build.linear((origin, 1), (self.skipped[index], 1), (number, step)), step)
+        if left_over := self.nest.extents[index] % step:
+            with build.loop(0, build.differs(ragged, 0), totals, self.kind):
+                update(build.linear((origin, 1), (size - left_over, 1)), left_over)
+
+    def _update(
+        self, reduction: Reduce, position: dict[str, Int], totals: list[str], cells: list[tuple[Box, int]]
+    ) -> None:
+        values, body = (
+            Values(self.builder, self.pointers, position, self.schedule.vector, self.kind),
+            reduction.body,
+        )
+        for number, (cell, lanes) in enumerate(cells):
+            if reduction.kind == "sum" and isinstance(body, Call) and body.function in ("mul", "square"):
+                pair = [values.value(body.arguments[side], cell, lanes) for side in (0, -1)]
+                total = values.maths("fma", *pair, totals[number])
+            else:
+                total = values.maths(COMBINE[reduction.kind], totals[number], values.value(body, cell, lanes))
+            if lanes < self.kind.width and self.schedule.vector in reduction.indices:
+                total = self.builder.select(self.kind, values.first_lanes(lanes), total, totals[number])
+            totals[number] = total
+
+    def _across_lanes(self, kind: str, chains: list[str]) -> str:
+        build, total, width = self.builder, chains[0], self.kind.width
+        for chain in chains[1:]:
+            total = Maths(build, self.kind)(COMBINE[kind], total, chain)
+        while width > 1:
+            whole, width = Vector(self.kind.scalar, width), width // 2
+            halves = [build.shuffle(whole, total, "poison", range(at, at + width)) for at in (0, width)]
+            total = Maths(build, Vector(whole.scalar, width))(COMBINE[kind], *halves)
+        return total
+
+    def _add_earlier_stretches(self, kind: str, results: list[str], slot: Int, stretch: Int) -> None:
+        """Each stretch starts from nothing, so a long sum rounds like two short ones."""
+        build, vector = self.builder, self.result_kind
+        first = build.offset(str(vector), self.bases["(partial)"], build.linear((slot, len(results))))
+        places = [build.offset(str(vector), first, number) for number in range(len(results))]
+        with build.loop(0, build.differs(stretch, 0), results, vector):
+            earlier = [build.emit(f"load {vector}, ptr {place}") for place in places]
+            results[:] = [
+                Maths(build, vector)(COMBINE[kind], *pair) for pair in zip(earlier, results, strict=True)
+            ]
+        for place, result in zip(places, results, strict=True):
+            build.do(f"store {vector} {result}, ptr {place}")
+
+    def _cells(self, tile: Box) -> list[dict[str, int]]:
+        """The shortest side varies fastest, so that the fewest loads have to stay in registers."""
+        width, steps = self.kind.width, {}
+        for index, size in tile.items():
+            last = max(size - width, 0)
+            along = index == self.schedule.vector
+            steps[index] = [min(at, last) for at in range(0, size, width)] if along else list(range(size))
+        order = sorted(steps, key=lambda index: -len(steps[index]))
+        return [dict(zip(order, cell, strict=True)) for cell in itertools.product(*(steps[i] for i in order))]

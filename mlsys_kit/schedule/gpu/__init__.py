@@ -1,0 +1,1 @@
+"""The GPU target: its schedules, what they ask of a multiprocessor, and Triton code for them."""

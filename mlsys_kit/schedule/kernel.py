@@ -1,0 +1,85 @@
+"""What `tune` returns."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd.forward_ad import unpack_dual
+
+from mlsys_kit.schedule import tables, torch_op
+from mlsys_kit.schedule.bench import Trial
+from mlsys_kit.schedule.lowering import Program
+from mlsys_kit.schedule.runner import Runner, Runners, signature
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Kernel:
+    """Call it on tensors. Inputs of another shape, stride, type or device get the model's first pick."""
+
+    def __init__(
+        self, program: Program, trials: Sequence[Sequence[Trial]], tensors: Sequence[torch.Tensor]
+    ) -> None:
+        self.op, self.program, self.trials = program.problem.op, program, trials
+        self.tuning_s = 0.0
+        self.cached = False  # whether the schedules came from the disk cache
+        self.time_s: float | None = None  # of a call, and of the same in torch, where there is a way to time
+        self.torch_s: float | None = None
+        self._runners = Runners(self.op)
+        self._runners.tuned[signature(tensors)] = Runner(program, tensors[0].device)
+
+    def __call__(self, *tensors: torch.Tensor) -> Any:
+        """A tensor, or a tuple if the operator has several outputs."""
+        differentiate = False
+        for tensor in tensors:
+            if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+                self.op.bind(tensors)  # raises, with the name of the input
+            differentiate |= (
+                tensor.requires_grad and torch.is_grad_enabled() or unpack_dual(tensor)[1] is not None
+            )
+        results = (
+            torch_op.Differentiable.apply(self._runners, *tensors)
+            if differentiate
+            else self._runners(*tensors)
+        )
+        return results[0] if len(results) == 1 else tuple(results)
+
+    @property
+    def source(self) -> str:
+        """LLVM IR for a CPU, Triton for a GPU."""
+        return self.program.source
+
+    @functools.cached_property
+    def candidates(self) -> "pd.DataFrame":
+        """A row for each schedule that was built, with the model's terms and its measured time."""
+        return tables.candidates(self.program, self.trials)
+
+    def as_torch_op(self) -> Callable[..., Any]:
+        """The same function as a registered operator, which torch.compile keeps inside its graph."""
+        return self._registered
+
+    @functools.cached_property
+    def _registered(self) -> Callable[..., Any]:
+        return torch_op.register(self._runners)
+
+    def __repr__(self) -> str:
+        how = (
+            "Read from the cache"
+            if self.cached
+            else f"Tuned on {sum(map(len, self.trials))} timed schedule(s)"
+        )
+        lines = [self.op.text, f"{how} in {self.tuning_s:.2f} s, for {self.program.problem.device.name}."]
+        lines += [f"  {step.nest.output.tensor}: {step.schedule}" for step in self.program.steps]
+        if self.time_s and self.torch_s:
+            ratio = self.torch_s / self.time_s
+            verdict = (
+                f"this is {ratio:.2f} times as fast"
+                if ratio >= 1
+                else f"torch is faster, by {1 / ratio:.2f} times"
+            )
+            lines.append(
+                f"A call takes {self.time_s * 1e3:.3g} ms and torch {self.torch_s * 1e3:.3g} ms: {verdict}."
+            )
+        return "\n".join(lines)

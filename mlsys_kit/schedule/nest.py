@@ -1,0 +1,244 @@
+"""The one analysis behind both generators: a statement as loops, and each read as a map to offsets.
+
+Once `I[n, c, h + r]` is the offset `600*n + 60*c + h + r`, a convolution, a permuted contraction and a
+transposed input all look alike.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from mlsys_kit.schedule.expressions import (
+    Access,
+    Affine,
+    Call,
+    Expr,
+    Read,
+    Reduce,
+    Statement,
+    affines,
+    call,
+    free_indices,
+    rewrite,
+    substitute,
+    walk,
+)
+
+Box = Mapping[str, int]  # how many values of each index; one that is absent has a single value
+
+# In multiply-adds. Any other function costs one.
+_COSTS = {"div": 8, "sqrt": 10, "rsqrt": 18, "exp": 20, "sigmoid": 30, "tanh": 35, "log": 35}
+_COSTS |= {"maximum": 2, "minimum": 2, "pow": 400, "sin": 300, "cos": 300}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that generated code depends on, of a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def dense(shape: Sequence[int], dtype: torch.dtype) -> Layout:
+        return Layout(tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """`output = value` for all values of the parallel indices. `value` holds at most one reduction."""
+
+    extents: dict[str, int]
+    output: Access
+    value: Expr
+    source: tuple[Statement, dict[str, int]] | None = field(default=None, repr=False)
+
+    @functools.cached_property
+    def reduction(self) -> Reduce | None:
+        return next((node for node in walk(self.value) if isinstance(node, Reduce)), None)
+
+    @functools.cached_property
+    def reduced(self) -> tuple[str, ...]:
+        return self.reduction.indices if self.reduction else ()
+
+    @functools.cached_property
+    def parallel(self) -> tuple[str, ...]:
+        return tuple(index for index in self.extents if index not in self.reduced)
+
+    @functools.cached_property
+    def operands(self) -> tuple[Access, ...]:
+        """What the innermost loop reads."""
+        return _accesses(self.reduction or self.value)
+
+    @functools.cached_property
+    def epilogue_reads(self) -> tuple[Access, ...]:
+        return _accesses(substitute(self.value, {self.reduction: 0.0})) if self.reduction else ()
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, torch.dtype]:
+        """The arguments of the generated function, with the output last."""
+        accesses = [node for node in walk(self.value) if isinstance(node, Access)]
+        return {access.tensor: access.dtype for access in [*accesses, self.output]}
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.output.dtype, torch.float32)
+
+    @functools.cached_property
+    def costs(self) -> tuple[int, int]:
+        """The multiply-adds for each point of the nest, and for each element of the output after that."""
+        if not self.reduction:
+            return max(_cost(self.value), 1), 0
+        body = self.reduction.body
+        fused = self.reduction.kind == "sum" and isinstance(body, Call) and body.function in ("mul", "square")
+        combining = 0 if fused else 1 if self.reduction.kind == "sum" else _COSTS["maximum"]
+        return _cost(body) + combining, _cost(self.value) - _cost(body)
+
+    def size(self, indices: Iterable[str]) -> int:
+        return math.prod(self.extents[index] for index in indices)
+
+
+def _accesses(value: Expr) -> tuple[Access, ...]:
+    """Without the positions that lookups read."""
+    found = (node for node in walk(value) if isinstance(node, Access) and node.dtype.is_floating_point)
+    return tuple(dict.fromkeys(found))
+
+
+def _cost(value: Expr) -> int:
+    return sum(_COSTS.get(node.function, 1) for node in set(walk(value)) if isinstance(node, Call))
+
+
+def analyse(
+    statement: Statement, extents: dict[str, int], layouts: dict[str, Layout], dtype: torch.dtype
+) -> list[Nest]:
+    """The nests that compute a statement. What they write is added to `layouts`."""
+    nests = []
+    for part in _one_reduction_each(statement):
+        shape = [extents[index] for index in part.indices]
+        written = dtype if part.output == statement.output else torch.promote_types(dtype, torch.float32)
+        layouts[part.output] = Layout.dense(shape, written)
+        if math.prod(shape):
+            value = rewrite(part.value, functools.partial(_resolve, extents=extents, layouts=layouts))
+            reduced = [index for node in walk(value) if isinstance(node, Reduce) for index in node.indices]
+            loops = {index: extents[index] for index in (*part.indices, *reduced)}
+            output = _access(Read.at(part.output, part.indices), extents, layouts)
+            nests.append(simplify(Nest(loops, output, value, (part, extents))))
+    return nests
+
+
+def _one_reduction_each(statement: Statement) -> list[Statement]:
+    """`y[n] = max(A[n, k]) - min(A[n, k])` becomes `t[n] = max(A[n, k])` and `y[n] = t[n] - min(A[n, k])`.
+
+    A reduction also moves out if it is the same for many elements of the output, as a softmax's sum is.
+    """
+    reductions = [node for node in walk(statement.value) if isinstance(node, Reduce)]
+    stays = [node for node in reductions[:1] if set(free_indices(node)) >= set(statement.indices)]
+    moved: dict[Expr, Statement] = {}
+
+    def move(node: Expr) -> Expr:
+        if not isinstance(node, Reduce) or node in stays:
+            return node
+        free = free_indices(node)
+        indices = tuple(sorted(free, key=[*statement.indices, *free].index))
+        part = moved.setdefault(node, Statement(f"{statement.output}.{len(moved)}", indices, node))
+        return Read.at(part.output, indices)
+
+    last = replace(statement, value=rewrite(statement.value, move))
+    return [*moved.values(), last]
+
+
+def _resolve(node: Expr, extents: Box, layouts: Mapping[str, Layout]) -> Expr:
+    if isinstance(node, Read):
+        return _access(node, extents, layouts)
+    if not isinstance(node, Reduce):
+        return node
+    count = math.prod(extents[index] for index in node.indices)
+    total = replace(node, kind=node.kind.replace("mean", "sum")) if count else 0.0
+    return call("div", total, float(count)) if node.kind == "mean" else total
+
+
+def _access(read: Read, extents: Box, layouts: Mapping[str, Layout]) -> Access:
+    layout = layouts[read.tensor]
+    offset, lookups, bounds = Affine(), [], []
+    for subscript, size, stride in zip(read.subscripts, layout.shape, layout.strides, strict=True):
+        if isinstance(subscript, Read):
+            lookups.append((_access(subscript, extents, layouts), stride))
+            continue
+        offset += subscript * stride
+        low, high = subscript.span(extents)
+        if read.fill is not None and (low < 0 or high >= size):
+            bounds.append((subscript, size))
+    return Access(read.tensor, layout.dtype, offset, tuple(lookups), tuple(bounds), read.fill or 0.0)
+
+
+def reindex(
+    nest: Nest, extents: dict[str, int], change: Callable[[Affine], Affine], reduced: Iterable[str]
+) -> Nest:
+    """The nest over other loops, with `change` applied to every affine map."""
+    indices = tuple(reduced)
+
+    def access(old: Access) -> Access:
+        lookups = tuple((access(lookup), stride) for lookup, stride in old.lookups)
+        bounds = tuple((change(subscript), size) for subscript, size in old.bounds)
+        return replace(old, offset=change(old.offset), lookups=lookups, bounds=bounds)
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Reduce):
+            return replace(node, indices=indices) if indices else node.body
+        return access(node) if isinstance(node, Access) else node
+
+    return Nest(extents, access(nest.output), rewrite(nest.value, rule), nest.source)
+
+
+def simplify(nest: Nest) -> Nest:
+    """Drop loops of one step, and merge loops that every tensor lays end to end: h and w become `h*w`."""
+    maps = [affine for node in (nest.output, *walk(nest.value)) for affine in affines(node)]
+    extents = {index: extent for index, extent in nest.extents.items() if extent > 1}
+    names = {index: index for index in extents}
+    for inner, outer in itertools.product(list(extents), repeat=2):
+        alike = (
+            inner != outer
+            and {inner, outer} <= set(extents)
+            and (inner in nest.reduced) == (outer in nest.reduced)
+        )
+        if alike and all(affine[outer] == affine[inner] * extents[inner] for affine in maps):
+            extents[inner] *= extents.pop(outer)
+            names[inner] = f"{names.pop(outer)}*{names[inner]}"
+    # The longest strides go outermost in a reduction.
+    largest = max(nest.operands, key=lambda access: nest.size(access.indices), default=nest.output)
+    reduced = sorted((i for i in nest.reduced if i in names), key=lambda i: -abs(largest.offset[i]))
+    simpler = reindex(
+        nest,
+        {names[index]: extent for index, extent in extents.items()},
+        lambda old: Affine.of({new: old[index] for index, new in names.items()}, old.constant),
+        (names[index] for index in reduced),
+    )
+    return simpler if len(extents) == len(nest.extents) else simplify(simpler)
+
+
+def footprint(access: Access, box: Box) -> tuple[int, int, int]:
+    """What a box of indices touches: how many runs, the bytes in each, and the bytes from one to the next.
+
+    Overlap counts once, so `I[h + r]` over 8 values of h and 3 of r is one run of 10 elements.
+    """
+    levels = [[1, 1]]  # [stride, length]
+    for stride, count in sorted((abs(step), box.get(index, 1)) for index, step in access.offset.terms):
+        unit, length = levels[-1]
+        if stride % unit == 0 and stride <= max(unit * length, 4):
+            levels[-1][1] += stride // unit * (count - 1)
+        elif count > 1:
+            levels.append([stride, count])
+    runs = math.prod(length for _, length in levels[1:])
+    runs *= math.prod(box.get(i, 1) for i in access.indices if access.lookups and not access.offset[i])
+    size = access.dtype.itemsize
+    return runs, levels[0][1] * size, levels[1][0] * size if len(levels) > 1 else 0

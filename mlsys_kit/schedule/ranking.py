@@ -1,0 +1,74 @@
+"""Enumerate a nest's schedules for a device, and put them in the model's order."""
+
+import collections
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mlsys_kit.hardware.descriptions import Device
+from mlsys_kit.schedule import model
+from mlsys_kit.schedule.cpu import space as cpu_space
+from mlsys_kit.schedule.cpu import usage as cpu_usage
+from mlsys_kit.schedule.gpu import space as gpu_space
+from mlsys_kit.schedule.gpu import usage as gpu_usage
+from mlsys_kit.schedule.nest import Nest
+from mlsys_kit.schedule.rewrites import split_reduction
+from mlsys_kit.schedule.space import Schedule, Space
+
+HANDICAP = 0.05
+
+
+@functools.lru_cache(16)
+def space(nest: Nest, device: Device) -> Space:
+    target = gpu_space if device.is_gpu else cpu_space
+    whole = Space([], {})
+    for parts in target.splits(nest, device):
+        (main, *_), _ = split_reduction(nest, parts)
+        part = target.space(main, device)
+        whole.schedules += [
+            replace(schedule, split=parts) if parts > 1 else schedule for schedule in part.schedules
+        ]
+        whole.sizes = {
+            constraint: whole.sizes.get(constraint, 0) + size for constraint, size in part.sizes.items()
+        }
+    return whole
+
+
+def usage(nest: Nest, schedule: Schedule, device: Device) -> model.Usage:
+    (main, *others), temporaries = split_reduction(nest, schedule.split)
+    counted = (gpu_usage if device.is_gpu else cpu_usage).usage(main, schedule, device)
+    if not others:
+        return counted
+    # The parts are read once more, by further launches.
+    part_bytes = sum(layout.size_bytes for layout in temporaries.values())
+    return replace(
+        counted, launch_s=counted.launch_s * (1 + len(others)) + part_bytes / device.memory_bytes_per_s
+    )
+
+
+def score(nest: Nest, schedule: Schedule, device: Device) -> model.Score:
+    return model.score(usage(nest, schedule, device), device)
+
+
+def ranked(nest: Nest, device: Device) -> list[Schedule]:
+    schedules = space(nest, device).schedules
+    predicted_s = [score(nest, schedule, device).predicted_s for schedule in schedules]
+    return [schedules[number] for number in picking_order(schedules, predicted_s)]
+
+
+def picking_order(schedules: Sequence[Schedule], predicted_s: Sequence[float]) -> list[int]:
+    """The fastest first, but varied. Near-copies of one schedule would all share the model's error about it."""
+    picked: collections.Counter[object] = collections.Counter()
+    handicapped = {}
+    for number in sorted(range(len(schedules)), key=predicted_s.__getitem__):
+        schedule = schedules[number]
+        kinds = [
+            (schedule.vector, schedule.packed, schedule.split, schedule.threads),
+            tuple(schedule.registers.items()),
+        ]
+        handicapped[number] = predicted_s[number] * (
+            1 + HANDICAP * math.log1p(sum(picked[kind] for kind in kinds))
+        )
+        picked.update(kinds)
+    return sorted(handicapped, key=handicapped.__getitem__)

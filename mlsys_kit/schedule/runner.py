@@ -1,0 +1,75 @@
+"""Run programs: build one for each layout of the inputs on first sight, and keep the next call short."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from mlsys_kit.hardware.descriptions import Device
+from mlsys_kit.schedule import lowering, ranking
+from mlsys_kit.schedule.gpu.launch import DoesNotFit
+from mlsys_kit.schedule.lowering import Program, Step
+from mlsys_kit.schedule.nest import Nest
+from mlsys_kit.schedule.op import Op
+
+MAX_LAYOUTS = 256  # of those that were not tuned for
+
+
+class Runner:
+    """A built program, with every name turned into a position in one list of tensors."""
+
+    def __init__(self, program: Program, device: torch.device) -> None:
+        self.program, self.op = program, program.problem.op
+        self.shapes = {name: layout.shape for name, layout in program.problem.layouts.items()}
+        place = {name: number for number, name in enumerate([*self.op.inputs, *program.buffers])}
+        self.allocations = [
+            functools.partial(torch.empty, layout.shape, dtype=layout.dtype, device=device)
+            for layout in program.buffers.values()
+        ]
+        self.calls = [
+            (run, [place[name] for name in names]) for step in program.steps for run, names in step.built
+        ]
+        self.outputs = [place[name] for name in self.op.outputs]
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if self.op.lookups:
+            self.op.check_lookups(dict(zip(self.op.inputs, inputs, strict=True)), self.shapes)
+        tensors = [*inputs, *[allocate() for allocate in self.allocations]]
+        for run, places in self.calls:
+            run(*[tensors[place] for place in places])
+        return [tensors[place] for place in self.outputs]
+
+
+def signature(tensors: Sequence[torch.Tensor]) -> tuple[object, ...]:
+    return tuple([(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
+
+
+def first_pick(nest: Nest, device: Device) -> Step:
+    """Only Triton knows for certain how much shared memory a kernel takes."""
+    for schedule in ranking.ranked(nest, device):
+        with contextlib.suppress(DoesNotFit):
+            if (step := Step(nest, schedule, device)).built:
+                return step
+    raise DoesNotFit(f"No schedule fits the shared memory of {device.name}.")
+
+
+class Runners:
+    """One operator's runners, by the signature of their inputs."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.tuned: dict[tuple[object, ...], Runner] = {}
+        self.others: dict[tuple[object, ...], Runner] = {}
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        key = signature(tensors)
+        runner = self.tuned.get(key) or self.others.get(key)
+        if runner is None:
+            problem = lowering.problem(self.op, *tensors)
+            program = Program(problem, tuple(first_pick(nest, problem.device) for nest in problem.nests))
+            if len(self.others) >= MAX_LAYOUTS:
+                self.others.clear()
+            runner = self.others[key] = Runner(program, tensors[0].device)
+        # A view such as z.conj().imag keeps its minus sign outside its memory.
+        return runner([tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors])

@@ -1,0 +1,87 @@
+"""A schedule as plain data, and a space of schedules with the constraints that cut it down."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from mlsys_kit.schedule.nest import Nest
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How to run one nest. The output is cut into blocks, which cores or multiprocessors take in waves."""
+
+    tiles: dict[str, int]  # a block's size along each index; along a reduced one, how much it takes at a time
+    registers: dict[str, int] = field(default_factory=dict)  # how much of that a thread holds at once
+    order: tuple[str, ...] = ()  # the parallel loops, outermost first
+    packed: tuple[int, ...] = ()  # which of the nest's operands a block first copies to fast memory
+    split: int = 1  # the parts that the reduction is cut into, to run in parallel
+    width: int = 1  # the elements in a vector
+    vector: str | None = None  # CPU: the index along which vectors lie
+    threads: int = 1  # CPU: the cores that share the blocks
+    warps: int = 0  # GPU: in a block
+    stages: int = 0  # GPU: how many steps of the reduction have their loads in flight
+
+    def __str__(self) -> str:
+        def sizes(box: dict[str, int]) -> str:
+            return " ".join(f"{index}={size}" for index, size in box.items() if size > 1) or "1"
+
+        parts = [f"block {sizes(self.tiles)}"]
+        if self.warps:
+            parts += [f"{self.warps} warps", f"{self.stages} stages"]
+        else:
+            parts += [f"registers {sizes(self.registers)}", f"{self.width} lanes along {self.vector}"]
+            parts += [f"order {' '.join(self.order)}"] * (len(self.order) > 1)
+            parts += [f"packs {' '.join(map(str, self.packed))}"] * bool(self.packed)
+            parts += ["one thread"] * (self.threads == 1)
+        return "; ".join(parts + [f"split {self.split}"] * (self.split > 1))
+
+
+@dataclass
+class Space:
+    """The schedules that are left, and how many there were after each constraint."""
+
+    schedules: list[Schedule]
+    sizes: dict[str, float]
+
+    def narrow(
+        self, constraint: str, left: Iterable[Schedule], each: Callable[[Schedule], float] | None = None
+    ) -> None:
+        """While some choices are still open, a schedule stands for `each(schedule)` of them."""
+        self.schedules = list(left)
+        self.sizes[constraint] = sum(map(each, self.schedules)) if each else len(self.schedules)
+
+    def require(self, constraint: str, holds: Callable[[Schedule], bool]) -> None:
+        """Constraints are rules of thumb, so one that would leave nothing is waived."""
+        self.narrow(
+            constraint, [schedule for schedule in self.schedules if holds(schedule)] or self.schedules
+        )
+
+
+def unconstrained(nest: Nest) -> Space:
+    """Any block and any register tile inside it along every index, in any order of the loops."""
+    tilings = math.prod(extent * (extent + 1) / 2 for extent in nest.extents.values())
+    return Space([], {"none": tilings * math.factorial(len(nest.extents))})
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def even(extent: int, most: int) -> int:
+    """The smallest tile that covers `extent` in as few tiles as `most` does: 13 for 26 and 14."""
+    return ceil_div(extent, ceil_div(extent, most))
+
+
+def fill(nest: Nest, indices: Iterable[str], size: int) -> dict[str, int]:
+    """A box of about `size` points, which takes the whole of the last indices before any of the earlier."""
+    box = {}
+    for index in reversed(list(indices)):
+        extent = nest.extents[index]
+        box[index] = even(extent, max(size, 1))
+        size //= extent
+    return box

@@ -1,0 +1,82 @@
+"""Generated kernels joined to autograd, and registered as operators that torch.compile can trace."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from mlsys_kit.schedule.gradient import gradients
+from mlsys_kit.schedule.runner import Runners
+
+_numbers = itertools.count()
+
+
+def _in_place(needed: Sequence[bool], found: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+    remaining = iter(found)
+    return [next(remaining) if need else None for need in needed]
+
+
+class Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, runners: Runners, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        context.op = runners.op
+        context.save_for_backward(*tensors)
+        return tuple(runners(*tensors))
+
+    @staticmethod
+    def backward(context: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "A generated kernel has no second derivative. Differentiate op.reference."
+            )
+        needed = context.needs_input_grad[1:]
+        return None, *_in_place(needed, gradients(context.op, context.saved_tensors, upstream, needed))
+
+
+def register(runners: Runners) -> Callable[..., Any]:
+    """The backward is an operator too, since torch.compile traces it with tensors that have no data."""
+    op = runners.op
+    # Inductor's disk cache knows an operator only by its name, so the name must say what it computes.
+    digest = hashlib.sha256(repr((op.statements, op.ranges, op.outputs)).encode()).hexdigest()[:16]
+    name = f"mlsys_kit::schedule_{digest}_{next(_numbers)}"
+
+    @torch.library.custom_op(name, mutates_args=())
+    def forward(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return runners(*tensors)
+
+    @torch.library.custom_op(f"{name}_backward", mutates_args=())
+    def backward(
+        tensors: list[torch.Tensor], upstream: list[torch.Tensor], needed: list[bool]
+    ) -> list[torch.Tensor]:
+        return gradients(op, tensors, upstream, needed)
+
+    @forward.register_fake
+    def _(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        named, dtype = op.bind(tensors)
+        extents = op.extents({name: tensor.shape for name, tensor in named.items()})
+        shapes = {statement.output: [sizes[i] for i in statement.indices] for statement, sizes in extents}
+        return [tensors[0].new_empty(shapes[name], dtype=dtype) for name in op.outputs]
+
+    @backward.register_fake
+    def _(
+        tensors: list[torch.Tensor], upstream: list[torch.Tensor], needed: list[bool]
+    ) -> list[torch.Tensor]:
+        return [tensor.new_empty(tensor.shape) for tensor in itertools.compress(tensors, needed)]
+
+    def save(ctx: Any, inputs: tuple[list[torch.Tensor]], output: object) -> None:
+        ctx.needed = [tensor.requires_grad for tensor in inputs[0]]
+        ctx.save_for_backward(*inputs[0])
+
+    def differentiate(ctx: Any, upstream: list[torch.Tensor]) -> list[torch.Tensor | None]:
+        return _in_place(ctx.needed, backward(list(ctx.saved_tensors), upstream, ctx.needed))
+
+    forward.register_autograd(differentiate, setup_context=save)
+    single = len(op.outputs) == 1
+
+    def operator(*tensors: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        results = forward(list(tensors))
+        return results[0] if single else tuple(results)
+
+    return operator
