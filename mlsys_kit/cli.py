@@ -6,7 +6,10 @@ from typing import Annotated
 import typer
 
 app = typer.Typer(
-    help="ML-systems papers as working tools and labs.", no_args_is_help=True, add_completion=False
+    help="ML-systems papers as working tools and labs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # a monitored script's traceback looks as it does without us
 )
 
 
@@ -22,6 +25,52 @@ def lab(
     if folder.startswith("-"):  # no folder was given, and the first option took its place
         folder, options = "labs", [folder, *options]
     open_labs(Path(folder), options)
+
+
+@app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})
+def monitor(
+    context: typer.Context,
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python script, as it is.")],
+    out: Annotated[Path, typer.Option(file_okay=False, help="The folder for logs.")] = Path("monitor-logs"),
+    ops: Annotated[bool, typer.Option("--ops", help="Also time each torch op.")] = False,
+    timeline: Annotated[bool, typer.Option("--timeline", help="Also keep a timeline.")] = False,
+) -> None:
+    """Run SCRIPT under the monitor, also under torchrun or mpiexec. What follows SCRIPT goes to the script."""
+    from mlsys_kit.monitor.script import run
+
+    run(script, context.args, out, ops=ops, timeline=timeline)
+
+
+@app.command()
+def report(
+    path: Annotated[
+        Path, typer.Argument(help="Monitor logs or PyTorch profiler traces: a file or a folder.")
+    ],
+    against: Annotated[Path | None, typer.Option(help="An earlier run to compare with.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write a self-contained page.")] = None,
+    csv: Annotated[Path | None, typer.Option(help="Write the table of calls.")] = None,
+    perfetto: Annotated[Path | None, typer.Option(help="Write the timeline, for Perfetto.")] = None,
+) -> None:
+    """Print the banner of a run, with advice."""
+    from mlsys_kit.monitor import banner, compare, export, load
+
+    try:
+        profile, earlier = load(path), load(against) if against else None
+        typer.echo(profile.banner())
+        if earlier:
+            typer.echo(f"\n{banner.changes(compare(earlier, profile))}")
+        for target in filter(None, (html, csv, perfetto)):
+            if target.resolve() in (path.resolve(), against and against.resolve()):
+                raise ValueError(f"{target} is being read; write to another file")
+        if html:
+            export.write_text(html, profile.html(earlier))
+        if csv:
+            export.write_text(csv, export.csv(profile.calls))
+        if perfetto:
+            profile.save_timeline(perfetto)
+    except (OSError, ValueError) as error:
+        typer.echo(error, err=True)
+        raise typer.Exit(1) from None
 
 
 @app.command()

@@ -1,0 +1,137 @@
+"""The one event format. Every collector, and the trace reader, emits arrays of `EVENT`."""
+
+import enum
+import re
+import threading
+
+import numpy as np
+
+
+class Kind(enum.IntEnum):
+    REGION = 0
+    OP = 1  # a torch op, on the host
+    INPUT = 2  # waiting for a DataLoader
+    COMM = 3  # a call of MPI or torch.distributed, or the wait for one
+    SEND = 4  # such a call that sends to one partner
+    API = 5  # a call of the CUDA runtime or driver
+    SYNC = 6  # such a call that waits for the device
+    IDLE = 7  # the part of a blocking copy that waits for earlier device work
+    KERNEL = 8  # this kind and those below it run on the device
+    NCCL = 9
+    COPY = 10
+    MEMSET = 11
+
+
+NONE = -1  # no stream, no partner
+OVERFLOW = "(overflow)"
+FIRST_BATCH = "DataLoader, first batch"
+
+EVENT = np.dtype(
+    [
+        ("kind", "<i4"),
+        ("name", "<i4"),  # the three texts are numbers given out by `Names`
+        ("region", "<i4"),  # the path of the regions around the event, such as "step/forward"
+        ("site", "<i4"),  # the user's line or op
+        ("thread", "<i4"),
+        ("device", "<i4"),
+        ("stream", "<i4"),
+        ("partner", "<i4"),
+        ("size_bytes", "<i8"),
+        ("link", "<i8"),  # ties device work to the call that launched it; for a region, its own path
+        ("start_ns", "<i8"),
+        ("end_ns", "<i8"),
+    ]
+)
+
+_SYNC_CALL = re.compile(r"(cuda|hip|cu)(Device|Stream|Event|Ctx|Thread)Synchronize")
+
+
+def api_kind(name: str) -> Kind:
+    return Kind.SYNC if _SYNC_CALL.match(name) else Kind.API
+
+
+def kernel_kind(name: str) -> Kind:
+    return Kind.NCCL if "nccl" in name.lower() else Kind.KERNEL
+
+
+def blank(count: int = 0) -> np.ndarray:
+    events = np.zeros(count, EVENT)
+    events["device"] = events["stream"] = events["partner"] = NONE
+    return events
+
+
+def joined(*batches: np.ndarray) -> np.ndarray:
+    # numpy copies records field by field, but opaque bytes in one move.
+    return np.concatenate([batch.view(f"V{EVENT.itemsize}") for batch in batches]).view(EVENT)
+
+
+def of_kind(events: np.ndarray, *kinds: Kind) -> np.ndarray:
+    return events.compress(np.isin(np.arange(len(Kind)), kinds)[events["kind"]])
+
+
+def in_order(events: np.ndarray) -> np.ndarray:
+    return events.take(np.argsort(events["start_ns"], kind="stable"))
+
+
+class Names(dict[str, int]):
+    """`names[text]` is a text's number, and `names.texts[number]` the text. Past `limit`, all share one."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__({"": 0, OVERFLOW: 1})
+        self.texts, self.limit, self._adding = list(self), limit, threading.Lock()
+
+    def __missing__(self, text: str) -> int:
+        with self._adding:
+            if text not in self and len(self) < self.limit:
+                self.texts.append(text)
+                self[text] = len(self.texts) - 1
+        return self.get(text, 1)
+
+    def path(self, outer: int, name: str) -> int:
+        return self[f"{self.texts[outer]}/{name}" if outer else name]
+
+    def contain(self, numbers: np.ndarray, word: str) -> np.ndarray:
+        distinct, places = np.unique(numbers, return_inverse=True)
+        return np.array([word in self.texts[number] for number in distinct], bool)[places]
+
+
+def outermost(events: np.ndarray) -> np.ndarray:
+    """Those of one thread's events that lie inside no other, in order."""
+    events = events.take(np.lexsort((-events["end_ns"], events["start_ns"])))
+    keep = np.ones(len(events), bool)
+    keep[1:] = events["end_ns"][1:] > np.maximum.accumulate(events["end_ns"])[:-1]
+    return events.compress(keep)
+
+
+def book(calls: np.ndarray, regions: np.ndarray, ops: np.ndarray) -> None:
+    """Fill in the region and the site of `calls` that know only their thread and time.
+
+    Autograd launches the backward pass from threads of its own. So a call outside its own thread's regions
+    takes the region of the main thread, which is the one that spends longest in regions.
+    """
+    threads, places = np.unique(regions["thread"], return_inverse=True)
+    main = (
+        threads[np.bincount(places, regions["end_ns"] - regions["start_ns"]).argmax()] if len(threads) else 0
+    )
+    for thread in np.unique(calls["thread"]):
+        own = calls["thread"] == thread
+        times_ns = calls["start_ns"][own]
+        path = _path_at(regions.compress(regions["thread"] == thread), times_ns)
+        if thread != main:
+            path = np.where(path, path, _path_at(regions.compress(regions["thread"] == main), times_ns))
+        calls["region"][own] = path
+        outer = outermost(ops.compress(ops["thread"] == thread))
+        if len(outer):
+            at = np.searchsorted(outer["start_ns"], times_ns, "right") - 1
+            calls["site"][own] = np.where((at >= 0) & (times_ns < outer["end_ns"][at]), outer["site"][at], 0)
+
+
+def _path_at(regions: np.ndarray, times_ns: np.ndarray) -> np.ndarray:
+    """A region's start changes the path to its own, and its end changes the path back."""
+    regions = regions.compress(regions["end_ns"] > regions["start_ns"])
+    regions = regions.take(np.lexsort((-regions["end_ns"], regions["start_ns"])))
+    # At one instant: ends first, from the inside out, and then starts, from the outside in.
+    changes_ns = np.concatenate([regions["end_ns"][::-1], regions["start_ns"]])
+    paths = np.concatenate([regions["region"][::-1], regions["link"]])
+    order = np.argsort(changes_ns, kind="stable")
+    return np.append(0, paths[order])[np.searchsorted(changes_ns[order], times_ns, "right")]

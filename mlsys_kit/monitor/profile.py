@@ -1,0 +1,210 @@
+"""The logs of all ranks of one run, as DataFrames."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+
+from mlsys_kit.monitor import reading
+from mlsys_kit.monitor.events import EVENT, NONE, OVERFLOW, Kind
+from mlsys_kit.monitor.log import FINISHED, RUNNING, RankLog, write_logs
+from mlsys_kit.monitor.sweep import Totals
+from mlsys_kit.monitor.table import Row
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_LOSSES = {
+    "dropped": "records were dropped by CUPTI, and are missing",
+    "untimed": "records had no timestamps, and are left out",
+    "late": "device records came too late for the busy and overlap times; the table has them",
+}
+
+
+class Profile:
+    def __init__(self, logs: Iterable[RankLog]) -> None:
+        self.logs = sorted(logs, key=lambda log: log.rank)
+        if not self.logs:
+            raise ValueError("A profile needs the log of at least one rank")
+        if len({log.rank for log in self.logs}) < len(self.logs):
+            raise ValueError(
+                "Two logs have the same rank. To set two runs side by side, use monitor.compare."
+            )
+        self.origin = self.logs[0].origin
+        self.world_size = max(len(self.logs), *(log.world_size for log in self.logs))
+        self.missing_ranks = sorted(set(range(self.world_size)) - {log.rank for log in self.logs})
+
+    @cached_property
+    def ranks(self) -> pd.DataFrame:
+        """One row of totals for each rank."""
+        rows = [(log.rank, *msgspec.structs.astuple(log.totals)) for log in self.logs]
+        ranks = _frame(rows, ("rank", *Totals.__struct_fields__)).set_index("rank")
+        # With NCCL the host only queues a collective; what waits for other ranks is the kernel.
+        exposed_s = ranks.gpu_comm_s - ranks.comm_overlap_s
+        comm_wait_s = exposed_s.where(ranks.gpu_comm_s > 0, ranks.host_comm_s)
+        return ranks.assign(
+            gpu_idle_s=ranks.gpu_span_s - ranks.gpu_busy_s,
+            gpu_utilisation=(ranks.gpu_busy_s / ranks.wall_s).where(ranks.gpu_span_s > 0),
+            comm_wait_s=comm_wait_s,
+            work_s=ranks.wall_s - comm_wait_s,
+            overflowed=[sum(row.count for row in log.table if row.name == OVERFLOW) for log in self.logs],
+        )
+
+    @cached_property
+    def calls(self) -> pd.DataFrame:
+        """IPM's table. `region` is the path around a row, and a region is itself a row of kind "region"."""
+        rows = [(log.rank, *msgspec.structs.astuple(row)) for log in self.logs for row in log.table]
+        calls = _frame(rows, ("rank", *Row.__struct_fields__), texts=("kind", "name", "region", "site"))
+        first = ["rank", "region", "name", "count", "total_s", "min_s", "max_s"]
+        return calls[first + [column for column in calls if column not in first]]
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """Each call over all ranks, longest first. `imbalance` is its largest rank total over the mean, less 1."""
+        sums = self.calls.groupby(["kind", "name", "rank"])[["count", "size_bytes", "total_s"]].sum()
+        by_call = sums.groupby(["kind", "name"])
+        summary = by_call.sum()
+        summary["wall_share"] = summary.total_s / self.ranks.wall_s.sum()
+        summary["imbalance"] = by_call.total_s.max() * len(self.logs) / summary.total_s - 1
+        return summary.sort_values("total_s", ascending=False).reset_index()
+
+    @property
+    def imbalance(self) -> float:
+        """The busiest rank's work over the mean, less 1. Work is the time not spent waiting for other ranks."""
+        work_s = self.ranks.work_s
+        return float(work_s.max() / work_s.mean() - 1) if work_s.mean() > 0 else 0.0
+
+    @cached_property
+    def matrix(self) -> pd.DataFrame:
+        """Bytes sent point to point, from the rank of each row to the rank of each column."""
+        sends = self.calls[(self.calls.kind == "send") & (self.calls.partner != NONE)]
+        everyone = sorted({*self.ranks.index, *sends.partner})
+        matrix = sends.groupby(["rank", "partner"]).size_bytes.sum().unstack(fill_value=0)
+        return matrix.reindex(index=everyone, columns=everyone, fill_value=0).astype(np.int64)
+
+    @cached_property
+    def timeline(self) -> pd.DataFrame:
+        """The events that were kept, on one clock that starts at the first of them."""
+        import pandas as pd
+
+        kinds, parts = np.array([kind.name.lower() for kind in Kind], object), []
+        for log in self.logs:
+            events, texts = np.frombuffer(log.timeline, EVENT), np.array(log.texts, object)
+            part = {field: events[field] for field in ("thread", "device", "stream", "partner", "size_bytes")}
+            words = {field: texts[events[field]] for field in ("name", "region", "site")}
+            times = {field: events[field] + log.epoch_ns for field in ("start_ns", "end_ns")}
+            parts.append(
+                pd.DataFrame({"rank": log.rank, "kind": kinds[events["kind"]], **words, **part, **times})
+            )
+        timeline = pd.concat(parts, ignore_index=True)
+        first_ns = timeline.start_ns.min()
+        return timeline.assign(
+            start_s=(timeline.pop("start_ns") - first_ns) / 1e9,
+            end_s=(timeline.pop("end_ns") - first_ns) / 1e9,
+        )
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """All that the figures lack: missing ranks, early ends, lost records."""
+        about: dict[str, list[int]] = {"Missing: no log.": self.missing_ranks} if self.missing_ranks else {}
+        for log in self.logs:
+            ending = {
+                FINISHED: [],
+                RUNNING: ["Did not finish: killed, or still running. Figures are from its last checkpoint."],
+            }
+            for note in ending.get(log.ending, [f"Did not finish: {log.ending}."]) + log.notes:
+                about.setdefault(note, []).append(log.rank)
+        notes = [f"{_ranks_in_words(ranks)}. {note}" for note, ranks in about.items()]
+        losses = {**_LOSSES, "overflowed": f"events found the table full, and are in its {OVERFLOW} rows"}
+        counts = self.ranks[list(losses)].sum()
+        notes += [f"{counts[name]:,} {words}." for name, words in losses.items() if counts[name]]
+        return notes
+
+    def advice(self) -> pd.DataFrame:
+        """Faults, with the one whose fix could save most first. Empty for a clean run."""
+        from mlsys_kit.monitor.advice import advise
+
+        return advise(self)
+
+    def banner(self, rows: int = 12) -> str:
+        from mlsys_kit.monitor.banner import banner
+
+        return banner(self, rows)
+
+    def html(self, against: Profile | None = None) -> str:
+        """One self-contained page, which can also compare this run with an earlier one."""
+        from mlsys_kit.monitor.export import page
+
+        return page(self, None if against is None else compare(against, self))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """By the suffix: .html is the report, .csv is `calls`, and any other is a log that `load` reads."""
+        from mlsys_kit.monitor import export
+
+        path = Path(path)
+        if path.suffix.lower() in (".html", ".csv"):
+            export.write_text(path, self.html() if path.suffix.lower() == ".html" else export.csv(self.calls))
+        else:
+            write_logs(path / "profile.json" if path.is_dir() else path, self.logs)
+
+    def save_timeline(self, path: str | os.PathLike[str]) -> None:
+        """A JSON trace that Perfetto opens."""
+        from mlsys_kit.monitor.export import write_perfetto
+
+        if self.timeline.empty:
+            raise ValueError(
+                "This run kept no timeline. Ask for one with Monitor(timeline=True) or --timeline."
+            )
+        write_perfetto(Path(path), self.timeline)
+
+    def __repr__(self) -> str:
+        return self.banner()
+
+
+def load(path: str | os.PathLike[str], timeline: int = 200_000) -> Profile:
+    """Our logs or PyTorch profiler traces: one file, or a folder. Of a trace, the last `timeline` events are kept."""
+    return Profile(reading.read(Path(path).expanduser(), timeline))
+
+
+def merge(profiles: Iterable[Profile]) -> Profile:
+    """The profiles of a run's ranks, as one."""
+    return Profile(log for profile in profiles for log in profile.logs)
+
+
+def compare(before: Profile, after: Profile) -> pd.DataFrame:
+    """Seconds per rank in two runs: the totals, and then the calls, with the largest change first."""
+    import pandas as pd
+
+    def side_by_side(old: pd.Series, new: pd.Series) -> pd.DataFrame:
+        table = pd.concat({"before_s": old, "after_s": new}, axis=1).fillna(0.0)
+        return table.assign(change_s=table.after_s - table.before_s)[table.any(axis=1)]
+
+    runs = before, after
+    totals = side_by_side(*(run.ranks.filter(regex="_s$").mean() for run in runs))
+    totals.index = pd.MultiIndex.from_product([["total"], totals.index], names=["kind", "name"])
+    calls = side_by_side(*(run.summary.set_index(["kind", "name"]).total_s / len(run.logs) for run in runs))
+    return pd.concat([totals, calls.sort_values("change_s", key=abs, ascending=False)]).reset_index()
+
+
+def _frame(rows: list[tuple], columns: tuple[str, ...], texts: tuple[str, ...] = ()) -> pd.DataFrame:
+    """Whole nanoseconds add up exactly, and seconds are what people read."""
+    import pandas as pd
+
+    data = {}
+    for column, values in zip(columns, zip(*rows, strict=True) if rows else [()] * len(columns), strict=True):
+        array = np.array(values, object if column in texts else np.int64)
+        data.update({f"{column[:-3]}_s": array / 1e9} if column.endswith("_ns") else {column: array})
+    return pd.DataFrame(data)
+
+
+def _ranks_in_words(ranks: list[int]) -> str:
+    """[0, 1, 2, 5] is "Ranks 0-2, 5"."""
+    runs = np.split(ranks, np.flatnonzero(np.diff(ranks) > 1) + 1)
+    words = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"Rank{'s' if len(ranks) > 1 else ''} {words}"

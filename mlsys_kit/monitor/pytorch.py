@@ -1,0 +1,229 @@
+"""Collectors for PyTorch: torch.distributed, DataLoader and ops. All of our private torch names are here."""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from time import perf_counter_ns as now_ns
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._dynamo import eval_frame
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import dataloader
+
+from mlsys_kit.monitor import recorder as recording
+from mlsys_kit.monitor.events import FIRST_BATCH, NONE, Kind
+from mlsys_kit.monitor.hooks import wrap
+from mlsys_kit.monitor.recorder import Recorder
+
+# Dispatcher op: our name for it, and the argument whose bytes count.
+_CALLS = {
+    "send": ("isend", 0),
+    **dict.fromkeys(("recv_", "recv_any_source_"), ("irecv", 0)),
+    **dict.fromkeys(("allreduce_", "allreduce_coalesced_"), ("all_reduce", 0)),
+    **dict.fromkeys(
+        ("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"),
+        ("all_gather", 1),
+    ),
+    **dict.fromkeys(
+        ("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
+        ("reduce_scatter", 1),
+    ),
+    **dict.fromkeys(("alltoall_", "alltoall_base_"), ("all_to_all", 1)),
+    **dict.fromkeys(("gather_", "gather_into_tensor_"), ("gather", 1)),
+    **dict.fromkeys(("barrier", "monitored_barrier_"), ("barrier", None)),
+    "broadcast_": ("broadcast", 0),
+    "reduce_": ("reduce", 0),
+    "scatter_": ("scatter", 0),
+}
+_C10D = "torch.distributed.distributed_c10d"
+_BELOW_US = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+def attach(undo: ExitStack, recorder: Recorder) -> None:
+    recording.compiling = torch.compiler.is_dynamo_compiling
+    _watch_input(undo, recorder)
+    if dist.is_available():
+        _Communication(undo, recorder)
+
+
+def profiler_is_on() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def cuda_is_started() -> bool:
+    return torch.cuda.is_initialized()
+
+
+def before_profiler(undo: ExitStack, action: Callable[[], None]) -> None:
+    def prepare(original: Callable[..., None], *arguments: Any) -> None:
+        action()
+        original(*arguments)
+
+    wrap(undo, torch.autograd.profiler.profile, "_prepare_trace", prepare)
+
+
+def finish_device_work(timeout_s: float) -> None:
+    """A kernel has no record until it ends. But one that waits for a dead rank never ends."""
+    if torch.cuda.is_initialized():
+        used = [
+            device for device in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(device)
+        ]
+        waiter = threading.Thread(target=lambda: list(map(torch.cuda.synchronize, used)), daemon=True)
+        waiter.start()
+        waiter.join(timeout_s)
+
+
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, torch.compile would compile any Python that runs, ours and all that it calls."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+_uncompiled(recording.region.__enter__)
+_uncompiled(recording.region.__exit__)
+
+
+def _watch_input(undo: ExitStack, recorder: Recorder) -> None:
+    @_uncompiled
+    def next_batch(original: Callable[..., Any], iterator: Any) -> Any:
+        if recording.active is not recorder:
+            return original(iterator)
+        head = recorder.head(Kind.INPUT, "DataLoader" if iterator._num_yielded else FIRST_BATCH)
+        start_ns = now_ns()
+        batch = original(iterator)
+        recorder.record(head, start_ns, now_ns())
+        return batch
+
+    wrap(undo, dataloader._BaseDataLoaderIter, "__next__", next_batch)
+
+
+class _Communication:
+    """Every collective passes through the dispatcher, also those that DistributedDataParallel starts from C++.
+
+    There a call is only started. A blocking call then waits at once, so its event is held back for that wait.
+    """
+
+    def __init__(self, undo: ExitStack, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.held: dict[int, tuple[bytes, int, int]] = {}  # by thread
+        self.watched_backward = NONE
+        self._find_place()
+        library = torch.library.Library("c10d", "IMPL")
+        undo.callback(library._destroy)
+        for op, (name, payload) in _CALLS.items():
+            if hasattr(torch.ops.c10d, op):
+                kernel = self._kernel(getattr(torch.ops.c10d, op).default, name, payload)
+                library.impl(op, kernel, "BackendSelect", with_keyset=True)
+        wrap(undo, dist.Work, "wait", self._wait)
+        undo.callback(lambda: [self._release(thread) for thread in list(self.held)])
+
+    def _find_place(self) -> None:
+        if self.recorder.place is None and dist.is_initialized():
+            self.recorder.place = dist.get_rank(), dist.get_world_size()
+
+    def _kernel(self, op: Any, name: str, payload: int | None) -> Callable[..., Any]:
+        parameters = [argument.name for argument in op._schema.arguments]
+        peer = next(
+            (parameters.index(word) for word in ("dst", "src", "root_rank") if word in parameters), None
+        )
+        kind = Kind.SEND if name == "isend" else Kind.COMM
+
+        @_uncompiled
+        def kernel(keys: Any, *arguments: Any) -> Any:
+            start_ns, thread = now_ns(), threading.get_ident()
+            self._release(thread)
+            self._find_place()
+            caller, label = sys._getframe().f_back, name
+            if name in ("isend", "irecv") and caller and (outer := caller.f_back):
+                blocking = outer.f_code.co_name == name[1:] and outer.f_globals["__name__"] == _C10D
+                label = name[1:] if blocking else name
+            elif caller is None or caller.f_code.co_name == "_engine_run_backward":
+                self._watch_backward()
+            size_bytes = 0 if payload is None else _size_bytes(arguments[payload])
+            partner = (
+                NONE
+                if peer is None
+                else _world_rank(arguments[parameters.index("process_group")], arguments[peer])
+            )
+            head = self.recorder.head(kind, label, size_bytes, partner)
+            result = op.redispatch(keys & _BELOW_US, *arguments)
+            self.held[thread] = head, start_ns, now_ns()
+            return result
+
+        return kernel
+
+    def _release(self, thread: int) -> None:
+        if event := self.held.pop(thread, None):
+            self.recorder.record(*event)
+
+    @_uncompiled
+    def _wait(self, original: Callable[..., bool], *arguments: Any, **keywords: Any) -> bool:
+        start_ns, thread, caller = now_ns(), threading.get_ident(), sys._getframe(2)
+        # torch.distributed waits from a function only for the call that it has just started.
+        if thread in self.held and caller.f_globals["__name__"] == _C10D and caller.f_code.co_name != "wait":
+            head, start_ns, _ = self.held.pop(thread)
+        else:
+            self._release(thread)
+            head = self.recorder.head(Kind.COMM, "wait")
+        try:
+            return original(*arguments, **keywords)
+        finally:
+            self.recorder.record(head, start_ns, now_ns())
+
+    def _watch_backward(self) -> None:
+        """DistributedDataParallel waits in C++, in a callback at the end of backward. Put one of ours on each side."""
+        task = torch._C._current_graph_task_id()
+        if task in (NONE, self.watched_backward):
+            return
+        self.watched_backward, queue = task, torch.autograd.Variable._execution_engine.queue_callback
+
+        @_uncompiled
+        def before() -> None:
+            head, start_ns = self.recorder.head(Kind.COMM, "wait for gradients"), now_ns()
+            queue(_uncompiled(lambda: self.recorder.record(head, start_ns, now_ns())))
+
+        queue(before)
+
+
+def _size_bytes(payload: torch.Tensor | list) -> int:
+    if isinstance(payload, list):
+        return sum(map(_size_bytes, payload))
+    return payload._values().nbytes + payload._indices().nbytes if payload.is_sparse else payload.nbytes
+
+
+def _world_rank(boxed_group: Any, rank: int) -> int:
+    try:
+        return dist.get_global_rank(dist.ProcessGroup.unbox(boxed_group), rank)
+    except ValueError:  # a group that torch.distributed did not make
+        return NONE
+
+
+class Ops(TorchDispatchMode):
+    """Times each op that this thread runs, backward ones too. Code that torch.compile compiled stays compiled."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's way to skip it imports it, which takes a second
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @_uncompiled
+    def __torch_dispatch__(self, op: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if recording.active is not self.recorder:
+            return op(*arguments, **(keywords or {}))
+        head, start_ns = self.recorder.head(Kind.OP, op.name()), now_ns()
+        result = op(*arguments, **(keywords or {}))
+        self.recorder.record(head, start_ns, now_ns())
+        return result

@@ -1,0 +1,146 @@
+"""The hot path of a live run: an event is 64 bytes appended to a list, and the sweep takes thousands at once."""
+
+import contextlib
+import os
+import struct
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from time import perf_counter_ns as now_ns
+
+import numpy as np
+
+from mlsys_kit.monitor.events import EVENT, NONE, Kind, Names, blank, joined, of_kind
+from mlsys_kit.monitor.sweep import Sweep
+
+BATCH = 8192
+RECENT_SPANS = 1 << 16
+
+# An EVENT in two parts. All but its times is known before it starts, and for a region is packed only once.
+_pack_head = struct.Struct("<8i2q").pack
+_pack_times = struct.Struct("<2q").pack
+_LIBRARIES = ("torch.", "mpi4py.", "mlsys_kit.monitor.", "contextlib.", "tqdm.")
+
+active: "Recorder | None" = None
+compiling: Callable[[], bool] = lambda: False  # noqa: E731  (torch's own test, once torch is imported)
+
+
+class Scope:
+    """One region at one place in one thread's tree of regions."""
+
+    __slots__ = ("head", "inner", "path")
+
+    def __init__(self, path: int, head: bytes) -> None:
+        self.path, self.head = path, head
+        self.inner: dict[str, Scope] = {}
+
+
+class Stack(list[tuple[Scope, int]]):
+    """One thread's open regions with their start times, above a root that never closes."""
+
+    def __init__(self) -> None:
+        super().__init__([(Scope(0, b""), 0)])
+        self.thread, self.pthread = threading.get_native_id(), threading.get_ident()
+
+
+class _PerThread(threading.local):
+    def __init__(self, stacks: "weakref.WeakValueDictionary[int, Stack]") -> None:
+        self.stack = stacks[threading.get_ident()] = Stack()
+
+
+class Recorder:
+    def __init__(self, rows: int, timeline: int) -> None:
+        self.names = Names(limit=2 * rows + 1024)
+        self.sweep = Sweep(self.names, rows, timeline)
+        self.packed: list[bytes] = []
+        self.lock = threading.RLock()  # of the sweep; appending to `packed` needs none
+        self.notes: list[str] = []
+        self.place: tuple[int, int] | None = None  # rank and world size, if a collector learns them
+        self.spans = blank()  # the latest regions and ops, for device records that come after them
+        self._stacks: weakref.WeakValueDictionary[int, Stack] = weakref.WeakValueDictionary()
+        self._scopes = 0
+        self.local = _PerThread(self._stacks)
+
+    def head(self, kind: Kind, name: str, size_bytes: int = 0, partner: int = NONE) -> bytes:
+        """The description of an event of this thread, in its present region, at the user's present line."""
+        stack, names = self.local.stack, self.names
+        outer = stack[-1][0].path
+        link = names.path(outer, name) if kind == Kind.REGION else 0
+        texts = names[name], outer, names[_users_line()]
+        return _pack_head(kind, *texts, stack.thread, NONE, NONE, partner, size_bytes, link)
+
+    def record(self, head: bytes, start_ns: int, end_ns: int) -> None:
+        if active is self:  # not so in a forked child, or after the stop
+            self.packed.append(head + _pack_times(start_ns, end_ns))
+            if len(self.packed) >= BATCH:
+                self.drain()
+
+    def scope(self, outer: Scope, name: str) -> Scope:
+        scope = Scope(self.names.path(outer.path, str(name)), self.head(Kind.REGION, str(name)))
+        if self._scopes < self.names.limit:  # names such as f"step {i}" must not fill memory
+            outer.inner[name], self._scopes = scope, self._scopes + 1
+        return scope
+
+    def drain(self) -> None:
+        with self.lock:
+            batch = self.packed[:]
+            del self.packed[: len(batch)]  # other threads may have appended since
+            events = np.frombuffer(b"".join(batch), EVENT)
+            if self.sweep.window:
+                self.spans = joined(self.spans, of_kind(events, Kind.REGION, Kind.OP))[-RECENT_SPANS:]
+            self.sweep.add(events)
+
+    def stacks(self) -> list[Stack]:
+        return [stack for reference in self._stacks.valuerefs() if (stack := reference()) is not None]
+
+    def open_regions(self) -> np.ndarray:
+        """As events that end now."""
+        opened = [region for stack in self.stacks() for region in stack[1:]]
+        end_ns = now_ns()
+        return np.frombuffer(
+            b"".join(scope.head + _pack_times(start, end_ns) for scope, start in opened), EVENT
+        )
+
+
+class region(contextlib.ContextDecorator):
+    """`with region("step"):`, or `@region("step")`. Regions nest, and all that happens inside is booked to them.
+
+    Without a running Monitor, or inside code that torch.compile compiles, a region does nothing.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __enter__(self) -> None:
+        if not compiling() and (recorder := active) is not None:
+            stack = recorder.local.stack
+            outer = stack[-1][0]
+            stack.append((outer.inner.get(self.name) or recorder.scope(outer, self.name), now_ns()))
+
+    def __exit__(self, _type: object, _error: object, _traceback: object) -> None:
+        if not compiling() and (recorder := active) is not None:
+            end_ns, stack = now_ns(), recorder.local.stack
+            if len(stack) > 1:  # else the region began before the monitor did
+                scope, start_ns = stack.pop()
+                recorder.record(scope.head, start_ns, end_ns)
+
+
+def _users_line() -> str:
+    frame = sys._getframe(2)
+    while f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+        if frame.f_back is None:
+            return ""
+        frame = frame.f_back
+    file = frame.f_code.co_filename.rpartition(os.sep)[2]
+    return f"{'cell' if file[:-3].isdigit() else file}:{frame.f_lineno}"  # Jupyter numbers its cells' files
+
+
+def _stop_in_child() -> None:
+    """A forked DataLoader worker has a copy of the recorder, perhaps with its lock held. It must not use it."""
+    global active
+    active = None
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_stop_in_child)

@@ -1,0 +1,190 @@
+"""One pass over events in order of time, which fills the table and the totals, and then forgets the events.
+
+Every total is a sum of durations, or the length of a union of intervals. In order of start, a union needs one
+number of memory: how far it has reached. Overlaps follow from unions, as |A and B| = |A| + |B| - |A or B|.
+"""
+
+import copy
+from collections import Counter
+
+import msgspec
+import numpy as np
+
+from mlsys_kit.monitor.events import FIRST_BATCH, NONE, Kind, Names, blank, in_order, joined, of_kind
+from mlsys_kit.monitor.table import Table
+
+TINY_KERNEL_NS = 10_000  # about what one launch costs the host
+LAUNCH_GAP_NS = 200_000  # a longer gap between two kernels is other work of the host, which fusing leaves
+
+
+class Totals(msgspec.Struct):
+    wall_ns: int = 0
+    gpu_span_ns: int = 0  # from the first start on the device to the last end
+    gpu_busy_ns: int = 0
+    gpu_compute_ns: int = 0
+    gpu_comm_ns: int = 0
+    gpu_copy_ns: int = 0
+    comm_overlap_ns: int = 0  # compute and NCCL at once
+    copy_overlap_ns: int = 0  # compute and a copy at once
+    sync_wait_ns: int = 0
+    host_idle_ns: int = 0
+    input_wait_ns: int = 0
+    host_comm_ns: int = 0
+    # What each fault costs; see `advice`.
+    missed_overlap_ns: int = 0
+    pageable_copies_ns: int = 0
+    tiny_kernels_ns: int = 0
+    slow_input_ns: int = 0
+    # Records that the figures above lack, in whole or in part.
+    dropped: int = 0
+    untimed: int = 0
+    late: int = 0
+
+
+class Sweep:
+    """Device records come out of order, so the newest `window` events wait for those that belong before them."""
+
+    def __init__(self, names: Names, rows: int, timeline: int = 0, window: int = 0) -> None:
+        self.names, self.table, self.window = names, Table(names, rows), window
+        self.timeline, self.timeline_limit = blank(), timeline
+        self.waiting = self.launches = blank()
+        self.sums: Counter[str] = Counter()
+        self.reach_ns: dict[str, int] = {}
+        self.last_start_ns = 0  # of work on the device
+        self.after_tiny = False
+        self.lead_ns = 0
+
+    def add(self, events: np.ndarray) -> None:
+        timed = (events["start_ns"] > 0) & (events["end_ns"] >= events["start_ns"])
+        self.sums["untimed"] += len(events) - int(timed.sum())
+        self.waiting = joined(self.waiting, events if timed.all() else events.compress(timed))
+        if len(self.waiting) > 2 * self.window:
+            self._fold(self.window)
+
+    def finished(self, last: np.ndarray) -> "Sweep":
+        """A copy that has also seen the events `last`, and has nothing left waiting. This sweep can go on."""
+        twin = copy.copy(self)
+        twin.table, twin.sums, twin.reach_ns = self.table.copy(), self.sums.copy(), self.reach_ns.copy()
+        twin.waiting = joined(self.waiting, last)
+        if len(twin.waiting):
+            twin._fold(0)
+        return twin
+
+    def totals(self, wall_ns: int) -> Totals:
+        sums = self.sums
+        return Totals(
+            wall_ns=wall_ns,
+            gpu_span_ns=sums["busy"] + sums["gaps"],
+            gpu_busy_ns=sums["busy"],
+            gpu_compute_ns=sums["compute"],
+            gpu_comm_ns=sums["comm"],
+            gpu_copy_ns=sums["copy"],
+            comm_overlap_ns=sums["compute"] + sums["comm"] - sums["compute or comm"],
+            copy_overlap_ns=sums["compute"] + sums["copy"] - sums["compute or copy"],
+            sync_wait_ns=sums["sync"],
+            host_idle_ns=sums["idle"],
+            input_wait_ns=sums["input"],
+            host_comm_ns=sums["host comm"],
+            missed_overlap_ns=sums["waited"] - self.lead_ns,
+            # A copy can hide only behind compute that there is.
+            pageable_copies_ns=min(sums["compute or pageable"] - sums["compute"], sums["compute"]),
+            tiny_kernels_ns=sums["tiny"],
+            slow_input_ns=sums["busy or input"] - sums["busy"],
+            dropped=sums["dropped"],
+            untimed=sums["untimed"],
+            late=sums["late"],
+        )
+
+    def _fold(self, keep: int) -> None:
+        events = in_order(self.waiting)
+        due, self.waiting = events[: len(events) - keep], events[len(events) - keep :].copy()
+        if self.window or (due["kind"] >= Kind.KERNEL).any():
+            launches = joined(self.launches, of_kind(due, Kind.API))
+            due = joined(due, self._link(due, joined(launches, of_kind(self.waiting, Kind.API))))
+            self.launches = launches[max(len(launches) - self.window, 0) :].copy()
+        self.table.add(due)
+        if self.timeline_limit:
+            self.timeline = joined(self.timeline, due)[-self.timeline_limit :].copy()
+        rest = due.compress(due["kind"] > Kind.OP)
+        if len(rest):
+            self._measure(in_order(rest))
+
+    def _link(self, events: np.ndarray, launches: np.ndarray) -> np.ndarray:
+        """Book device work to the call that launched it, and return the host-idle events that this shows."""
+        if not len(launches):
+            return blank()
+        work = np.flatnonzero((events["kind"] >= Kind.KERNEL) & (events["link"] != 0))
+        order = np.argsort(launches["link"], kind="stable")
+        at = np.searchsorted(launches["link"][order], events["link"][work]).clip(max=len(order) - 1)
+        calls = launches.take(order[at])
+        found = calls["link"] == events["link"][work]
+        work, calls = work[found], calls.compress(found)
+        for field in ("region", "site", "thread"):
+            events[field][work] = calls[field]
+
+        to_host = self.names.contain(events["name"][work], "DtoH") & self.names.contain(
+            calls["name"], "Memcpy"
+        )
+        idle = calls.compress(to_host)
+        idle["end_ns"] = events["start_ns"][work[to_host]].clip(idle["start_ns"], idle["end_ns"])
+        idle["kind"], idle["stream"] = Kind.IDLE, NONE
+        if len(idle):
+            idle["name"] = self.names["host idle"]
+        return idle
+
+    def _measure(self, events: np.ndarray) -> None:
+        kind = events["kind"]
+        device, compute, copies = kind >= Kind.KERNEL, kind == Kind.KERNEL, kind == Kind.COPY
+        comm, loading = kind == Kind.NCCL, kind == Kind.INPUT
+        sync, idle = kind == Kind.SYNC, kind == Kind.IDLE
+        for name, chosen in {"sync": sync, "idle": idle, "input": loading}.items():
+            self.sums[name] += int((events["end_ns"] - events["start_ns"])[chosen].sum())
+        unions = {
+            "compute": compute,
+            "comm": comm,
+            "copy": copies,
+            "compute or comm": compute | comm,
+            "compute or copy": compute | copies,
+            "compute or pageable": compute | (copies & self.names.contain(events["name"], "Pageable")),
+            # No number of workers has the first batch ready in advance.
+            "busy or input": device | (loading & ~self.names.contain(events["name"], FIRST_BATCH)),
+            "host comm": (kind == Kind.COMM) | (kind == Kind.SEND),
+        }
+        for name, chosen in unions.items():
+            self._unite(name, events["start_ns"][chosen], events["end_ns"][chosen])
+
+        work = events.compress(device)
+        gaps_ns, added_ns = self._unite("busy", work["start_ns"], work["end_ns"])
+        self.sums["gaps"] += int(gaps_ns.sum())
+        self.sums["late"] += int((work["start_ns"] < self.last_start_ns).sum())
+        self.last_start_ns = work["start_ns"].max(initial=self.last_start_ns)
+        self._count_tiny(work, gaps_ns, added_ns)
+        self._count_missed_overlap(events.compress(sync | idle), work["start_ns"], gaps_ns)
+
+    def _unite(self, name: str, starts_ns: np.ndarray, ends_ns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Extend a union. For each interval: the gap before it, and the length that it adds."""
+        if not len(starts_ns):
+            return starts_ns, ends_ns
+        reach_ns = np.maximum.accumulate(np.append(self.reach_ns.get(name, starts_ns[0]), ends_ns))
+        self.reach_ns[name], before_ns = int(reach_ns[-1]), reach_ns[:-1]
+        added_ns = (ends_ns - np.maximum(starts_ns, before_ns)).clip(min=0)
+        self.sums[name] += int(added_ns.sum())
+        return (starts_ns - before_ns).clip(min=0), added_ns
+
+    def _count_tiny(self, work: np.ndarray, gaps_ns: np.ndarray, added_ns: np.ndarray) -> None:
+        """Fusing a tiny kernel into a tiny one just before it would remove it, and the gap between them."""
+        tiny = (work["kind"] == Kind.KERNEL) & (work["end_ns"] - work["start_ns"] < TINY_KERNEL_NS)
+        tiny = np.append(self.after_tiny, tiny)
+        self.after_tiny = bool(tiny[-1])
+        self.sums["tiny"] += int((gaps_ns + added_ns)[tiny[1:] & tiny[:-1] & (gaps_ns < LAUNCH_GAP_NS)].sum())
+
+    def _count_missed_overlap(self, waits: np.ndarray, gap_ends_ns: np.ndarray, gaps_ns: np.ndarray) -> None:
+        """Without its waits the host would lead by their length, and would spend that lead on later gaps.
+
+        So lead = max(lead + wait - gap, 0), and the lead that was spent is the time that could be saved.
+        """
+        waits_ns = waits["end_ns"] - waits["start_ns"]
+        order = np.argsort(np.concatenate([gap_ends_ns, waits["end_ns"]]), kind="stable")
+        balance_ns = np.cumsum(np.append(self.lead_ns, np.concatenate([-gaps_ns, waits_ns])[order]))
+        self.lead_ns = int(balance_ns[-1] - min(balance_ns.min(), 0))  # the recurrence, in closed form
+        self.sums["waited"] += int(waits_ns.sum())
