@@ -18,7 +18,7 @@ def _quotient(a: int, b: int) -> int:
 
 
 def _fused(a: np.float32, b: np.float32, c: np.float32) -> np.float32:
-    """a * b + c, rounded once. The product is exact as a double, and a sum rounded to odd can be rounded again."""
+    """a * b + c, rounded once: a double holds the product, and a sum rounded to odd may be rounded again."""
     product = float(a) * float(b)
     total = product + float(c)
     error = math.fsum((product, float(c), -total)) if math.isfinite(total) else 0.0

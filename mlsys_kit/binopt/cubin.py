@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from elftools.elf.elffile import ELFFile
 from elftools.elf.relocation import RelocationSection
+from elftools.elf.sections import SymbolTableSection
 
 from mlsys_kit.binopt.holes import PREFIX
 
@@ -31,6 +32,7 @@ class Cubin:
             if not isinstance(section, RelocationSection):
                 continue
             symbols, code = (elf.get_section(section[link]) for link in ("sh_link", "sh_info"))
+            assert isinstance(symbols, SymbolTableSection)
             start, step, kept = section["sh_offset"], section["sh_entsize"], b""
             for number, relocation in enumerate(section.iter_relocations()):
                 name, kind = symbols.get_symbol(relocation["r_info_sym"]).name, relocation["r_info_type"]

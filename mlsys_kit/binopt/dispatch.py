@@ -22,7 +22,7 @@ MIN_GAIN = 1.02
 STAYS_HOT_AFTER = 32  # launches of a site
 MAX_SITES = 64
 KEPT_FOR_PARTIAL_GUARDS = 8  # of those, so that a flood of shapes still gains from what they share
-IDLE_AFTER = 4096  # launches of the kernel without one of the site; only then may another take its place
+IDLE_AFTER = 20_000  # launches of the kernel without one of the site; only then may another take its place
 MAX_REPORTED = 256
 
 
@@ -132,8 +132,8 @@ class Dispatcher:
             needed = bool(site.challengers) and made < 2 * TRIAL_PAIRS
             if needed:  # in the order AB BA AB, so that neither always inherits the other's warm cache
                 variant = site.challengers[0] if made % 4 in (0, 3) else site.best
-                assert variant.run
-                site.readings.append((variant, target.timed(variant.run, sizes, packed)))
+                reading = target.timed(variant.run or self.builder.original, sizes, packed)
+                site.readings.append((variant, reading))
                 variant.launches += 1
             self._judge(site)
             return needed

@@ -1,18 +1,20 @@
 """What holds for any values: which registers an instruction touches, where the loops are, what is dead."""
 
 import functools
+import re
 
 from mlsys_kit.binopt.ptx import NAME, Blocks, Instruction, KernelError
 
-_ARITHMETIC = frozenset(
-    "abs add and cvt cvta div fma mad max min mov mul neg not or rcp rem selp setp shl shr sqrt sub xor".split()
+_ARITHMETIC = re.compile(
+    "abs|add|and|cvt|cvta|div|fma|mad|max|min|mov|mul|neg|not|or|rcp|rem|selp|setp|shl|shr|sqrt|sub|xor"
 )
 
 
 @functools.cache
 def is_pure(opcode: str) -> bool:
     """Whether the instruction does nothing but set its first operand from the others."""
-    return (opcode.partition(".")[0] in _ARITHMETIC and ".cc" not in opcode) or opcode.startswith("ld.param")
+    is_arithmetic = bool(_ARITHMETIC.fullmatch(opcode.partition(".")[0])) and ".cc" not in opcode
+    return is_arithmetic or opcode.startswith("ld.param")
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -77,7 +79,7 @@ def exits(blocks: Blocks, body: list[str]) -> list[Instruction]:
 def without_dead_code(blocks: Blocks) -> Blocks:
     """Drop pure instructions whose results nothing needs, counters that only feed themselves included."""
     needed: dict[str, set[str]] = {label: set() for label in blocks}  # on entering the block
-    kept: Blocks = dict.fromkeys(blocks, [])
+    kept: Blocks = dict(blocks)
     changed = True
     while changed:
         changed = False

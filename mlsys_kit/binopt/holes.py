@@ -28,6 +28,16 @@ class Determined:
     def placeholder(self) -> str:
         return f"#{self.number}"
 
+    def __str__(self) -> str:
+        """Such as `mul(height, width)`. Moves and conversions are left out."""
+        name, modifiers, _ = ptx.split(self.opcode)
+        sources = ", ".join(map(str, self.sources))
+        return (
+            sources
+            if name in ("mov", "cvt")
+            else f"{modifiers[0] if name in ('magic', 'setp') else name}({sources})"
+        )
+
 
 Value = Determined | int
 

@@ -77,7 +77,7 @@ _EXTREME = (
 _LIBM = {"ex2": "exp2f", "lg2": "log2f", "sin": "sinf", "cos": "cosf", "tanh": "tanhf"}
 FLOAT = {
     **{name: "f" + name + " {t} {a}, {b}" for name in ("add", "sub", "mul", "div")},
-    **{name: "call {t} @llvm.fma.{f}({t} {a}, {t} {b}, {t} {c})" for name in ("fma", "mad")},
+    **dict.fromkeys(("fma", "mad"), "call {t} @llvm.fma.{f}({t} {a}, {t} {b}, {t} {c})"),
     **{f"{name}.f32": "call float @" + function + "(float {a})" for name, function in _LIBM.items()},
     **{f"setp.{test}": "fcmp o" + test + " {t} {a}, {b}" for test in ("eq", "ne", *_ORDERS)},
     **{f"setp.{test}u": "fcmp u" + test + " {t} {a}, {b}" for test in ("eq", "ne", *_ORDERS)},
@@ -98,10 +98,13 @@ FLUSH = (
     "call float @llvm.fabs.f32(float {a}); fcmp olt float {0}, 0x3810000000000000; "
     "call float @llvm.copysign.f32(float 0.0, float {a}); select i1 {1}, float {2}, float {a}"
 )
-SATURATE = "fcmp ogt {t} {a}, 0.0; select i1 {0}, {t} {a}, {t} 0.0; fcmp olt {t} {1}, 1.0; select i1 {2}, {t} {1}, {t} 1.0"
+SATURATE = (
+    "fcmp ogt {t} {a}, 0.0; select i1 {0}, {t} {a}, {t} 0.0; "
+    "fcmp olt {t} {1}, 1.0; select i1 {2}, {t} {1}, {t} 1.0"
+)
 TO_WHOLE = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 
-# Rounding up, down or toward zero, on which expf and roundf rely: round to nearest, find the sign of the error
+# Rounding up, down or toward zero, as expf and roundf do: round to nearest, find the sign of the error
 # {b} in doubles, and step to the neighbouring float if the result {a} lies on the wrong side.
 SUM_ERROR = (  # Knuth's two-sum
     "fadd double {a}, {b}; fsub double {0}, {a}; fsub double {0}, {1}; fsub double {a}, {2}; "

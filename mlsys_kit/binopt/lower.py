@@ -27,7 +27,7 @@ _SOURCE_TYPES |= {"bfe": {1: "u32", 2: "u32"}, "bfi": {2: "u32", 3: "u32"}}
 _ATOMICS = {"add": "add", "and": "and", "or": "or", "xor": "xor", "exch": "xchg"}
 _ATOMICS |= {"inc": "uinc_wrap", "dec": "udec_wrap", "min": "min", "max": "max"}
 
-# LLVM reasons about addresses: that one is not zero, for instance. Empty assembly hides where a hole came from.
+# LLVM folds tests on what it takes for an address. Empty assembly hides where a hole came from.
 _HOLE = """  %{0} = call i32 asm "", "=r,0"(i32 ptrtoint (ptr @{0} to i32)) nounwind willreturn readnone
   store i32 %{0}, ptr %{0}.at"""
 
@@ -83,7 +83,7 @@ def lower(program: Program, module: ptx.Module) -> str:
     parts += [helper for name, helper in rules.HELPERS.items() if f"@{name}(" in text]
     calls = re.findall(r"call (\w+) @(?!ptx\.)([\w.]+)\((.*)\)", "\n".join(parts))
     for name, (result, arguments) in {name: (result, given) for result, name, given in calls}.items():
-        # Were LLVM to know a library function, it would fold constants with other roundings than the library's.
+        # LLVM would fold a library function that it knew, and round otherwise than the library.
         opaque = "" if name.startswith("llvm.") else "nobuiltin nounwind willreturn readnone"
         parts.append(
             f"declare {result} @{name}({', '.join(a.split()[0] for a in arguments.split(','))}) {opaque}"

@@ -141,7 +141,8 @@ class Module:
     def __str__(self) -> str:
         holes = [f".visible .global .align 1 .b8 {hole}[1];" for hole in self.holes]
         text = "\n".join([self.preamble, *holes, self.kernel_text or str(self.kernel)])
-        return re.sub(r"\.(?:loc|file)\s[^\n]*|\.section[^{]*\{[^}]*\}", "", text)
+        text = re.sub(r"\.(?:loc|file)\s[^\n]*|\.section[^{]*\{[^}]*\}", "", text)
+        return "\n".join(line for line in text.splitlines() if line.strip())
 
 
 def bits(kind: str) -> int:
@@ -197,8 +198,8 @@ def parse(text: str, source_file: str | None = None) -> dict[str, Module]:
         if not text.startswith(";", header.end()):  # a prototype has no body
             body = _Body(text, position, file[1] if file else None)
             position = body.position
-            declared = (_declarations(returns), _declarations(parameters))
-            function = Function(name, *declared, directives.strip(), *body.finish())
+            head = (name, _declarations(returns), _declarations(parameters), directives.strip())
+            function = Function(*head, tuple(body.variables), body.registers, body.blocks())
             if kind == "entry":
                 kernels.append((function, text[header.start() : position]))
                 continue
@@ -224,7 +225,7 @@ class _Scope:
 
 
 class _Body:
-    """Reads from an opening brace to its partner. Names in inner braces are made unique, and the braces go."""
+    """Reads from an opening brace to its partner. Inner braces go, and their names are made unique."""
 
     def __init__(self, text: str, position: int, file: str | None) -> None:
         self.items: list[Instruction] = []  # a label is an instruction with the opcode ":"
@@ -276,10 +277,11 @@ class _Body:
         ]
         self.variables += [Variable.of(NAME.sub(rename, v.declaration)) for v in scope.variables]
 
-    def finish(self) -> tuple[tuple[Variable, ...], dict[str, str], Blocks]:
+    def blocks(self) -> Blocks:
         current: list[Instruction] = []
         blocks = {"$start": current}
-        for number, item in enumerate([*self.items, Instruction("ret")]):
+        last = [] if self.items and self.items[-1][:3] == ("ret", (), "") else [Instruction("ret")]
+        for number, item in enumerate(self.items + last):
             ended = bool(current) and current[-1].name in ("bra", "ret", "exit")
             if item.opcode == ":" or ended:
                 label = item.operands[0] if item.opcode == ":" else f"$after{number}"
@@ -288,4 +290,4 @@ class _Body:
                 current = blocks[label] = []
             if item.opcode != ":":
                 current.append(item)
-        return tuple(self.variables), self.registers, blocks
+        return blocks

@@ -48,7 +48,7 @@ def dimensions(configuration: tuple[Any, ...]) -> tuple[int, ...]:
         gx, gy, gz, bx, by, bz, shared_bytes = map(operator.index, (*grid, *block, *(shared or [0])))
     except (TypeError, ValueError):
         raise TypeError(
-            f"Launch with kernel[blocks, threads], each an int or a tuple of up to three, not {configuration!r}."
+            f"Launch with kernel[blocks, threads], each an int or up to three ints, not {configuration!r}."
         ) from None
     if not (0 <= gx < 1 << 31 and 0 <= gy < 1 << 16 and 0 <= gz < 1 << 16):
         raise ValueError(
@@ -71,7 +71,7 @@ class Signature:
         parameters = program.parameters
         self.codes = {parameter.name: _code(parameter) for parameter in parameters}
         self._pointers = [(i, _dtypes(p)) for i, p in enumerate(parameters) if self.codes[p.name] == "P"]
-        # `struct` would take any object for a bool, any bytes for a struct, and a tensor's value for its address.
+        # `struct` would take anything for a bool or a struct, and a tensor's value for its address.
         self._lenient = any(self.codes[p.name][-1] in "?s" or p.type in _MAYBE_POINTERS for p in parameters)
         self.names = [
             *DIMENSIONS.values(),
@@ -85,7 +85,7 @@ class Signature:
             end = start + size
         self._pack = struct.Struct(whole).pack
         self.key = struct.Struct(scalars).unpack
-        """The bits of the values called `names` in a packed launch. Bits tell 0.0 from -0.0, as == does not."""
+        """The bits of the values called `names` in a packed launch. Unlike ==, bits tell 0.0 from -0.0."""
 
     def pack(self, sizes: tuple[int, ...], arguments: tuple[Any, ...]) -> tuple[torch.device | None, bytes]:
         """The tensors' device and the packed launch. This is on every launch's path; `_checked` is not."""

@@ -1,8 +1,8 @@
-"""From the text that a user gives, CUDA C or PTX, to a parsed kernel whose parameters have names and types."""
+"""From CUDA C or PTX to a parsed kernel whose parameters have names and types."""
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlsys_kit.binopt import ptx
@@ -78,6 +78,7 @@ def read(source: str, name: str, flags: tuple[str, ...] = ()) -> Program:
     types = _arguments(
         bytes(map(int, spelling.initial)).decode().replace("__nv_bool", "bool").partition("(*)(")[2]
     )
+    module = replace(module, preamble=module.preamble.replace(f"{spelling.declaration};", ""))
     variables = module.kernel.parameters
     names = _parameter_names(source, name, len(variables)) or [f"param_{i}" for i in range(len(variables))]
     return Program(name, source, module, tuple(map(Parameter, names, types, variables)))

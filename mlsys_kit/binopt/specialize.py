@@ -45,7 +45,7 @@ def specialize(
 ) -> Specialized:
     """The kernel for launches that have the `fixed` values and on which the host knows those of `holes`.
 
-    LLVM divides by a constant well, and learns the result's range. NVIDIA's assembler calls its general routine.
+    LLVM divides well by a constant, and learns the result's range. NVIDIA's assembler does not.
     """
     evaluator = _Evaluator(analysis, fixed, holes, keep_constant_divisors=for_llvm)
     evaluator.walk(list(analysis.blocks))
@@ -152,6 +152,7 @@ class _Evaluator:
 
     def _evaluate(self, instruction: Instruction, state: State) -> None:
         opcode, operands, guard, line = instruction
+        sources: list[Value | None]
         if instruction.name == "ld" and (symbol := self._parameter(instruction)):
             kind = opcode.rpartition(".")[2]  # a load into a wider register converts
             widens = self.registers[operands[0]][1:] != kind[1:]
@@ -187,7 +188,7 @@ class _Evaluator:
         bits = ptx.bits(self.registers[instruction.operands[0]])
         if all(isinstance(source, int) for source in known):
             return arithmetic.compute(opcode, known, bits)
-        # A hole for each iteration's offsets would slow the patch, and filling a register costs as much as adding.
+        # Holes for each iteration's offsets would slow the patch, and loading one costs as much as adding.
         if self.unrolling and instruction.name in _CHEAP:
             return None
         return self._intern(opcode, known, bits)

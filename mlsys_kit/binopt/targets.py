@@ -124,7 +124,7 @@ class Gpu:
         return load
 
     def _check_that_patches_hold(self, image: bytes) -> None:
-        """From sm_100 a cubin also carries a form from which a driver may remake its code, without the patch."""
+        """From sm_100, a cubin has a second form from which a driver may remake the code, unpatched."""
         try:
             seen = self._witness(cuda.Function(image, "binopt_witness", self.device))
         except cuda.CudaError as error:

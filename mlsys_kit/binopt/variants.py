@@ -1,4 +1,4 @@
-"""Making variants. A template is compiled once for its loop shape; after that a variant is a patch and a load."""
+"""A template is compiled once for its loop shape. After that, a variant is a patch and a load."""
 
 import functools
 import struct
@@ -18,7 +18,7 @@ from mlsys_kit.binopt.targets import Loader, Run, Target
 from mlsys_kit.hardware import cache
 
 Method = Literal["patch", "recompile", "arguments"]
-"""`arguments` is the template with its holes passed as arguments: all that a patch does, but for the patch."""
+"""`arguments` is the template with its holes passed as arguments: everything but the patch itself."""
 
 MAX_TEMPLATES = 16
 

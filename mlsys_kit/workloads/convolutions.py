@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ class Launch:
 
 
 def launch_of(name: str, layer: Layer, batch: int, device: torch.device | str = "cpu") -> Launch:
-    """The kernel `name` at a layer's sizes. Pooling takes the convolution's output, as it does in a network."""
+    """The kernel `name` at a layer's sizes. Pooling takes the convolution's output, as in a network."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -75,20 +76,20 @@ def launch_of(name: str, layer: Layer, batch: int, device: torch.device | str = 
     inputs: tuple[Tensor, ...] = (image,)
     counts: tuple[int, ...] = ()
     if name == "im2col":
-        op = lambda: functional.unfold(image, k, 1, pad, stride)
+        op = partial(functional.unfold, image, k, 1, pad, stride)
     elif name == "col2im":
         inputs = (random(batch, channels * k * k, math.prod(window.out)),)
-        op = lambda: functional.fold(inputs[0], size, k, 1, pad, stride)
+        op = partial(functional.fold, inputs[0], size, k, 1, pad, stride)
     elif name == "direct":
         inputs, counts = (image, random(layer.filters, channels, k, k)), (channels, layer.filters)
-        op = lambda: torch.conv2d(image, inputs[1], None, stride, pad)
+        op = partial(torch.conv2d, image, inputs[1], None, stride, pad)
     elif name == "depthwise":
         inputs, counts = (image, random(channels, 1, k, k)), (channels,)
-        op = lambda: torch.conv2d(image, inputs[1], None, stride, pad, 1, channels)
+        op = partial(torch.conv2d, image, inputs[1], None, stride, pad, 1, channels)
     else:
         inputs, pool = (random(batch, layer.filters, *window.out),), square(window.out[0], *layer.pool)
         scalars = pool.scalars[:8] + pool.out  # it has no dilation
-        op = lambda: functional.max_pool2d(inputs[0], pool.kernel_h, pool.stride_h, pool.pad_h)
+        op = partial(functional.max_pool2d, inputs[0], pool.kernel_h, pool.stride_h, pool.pad_h)
     output = torch.empty_like(op())
     n = output.numel() // (k * k if name == "im2col" else 1)
     return Launch((*inputs, output), (*counts, n, *scalars), op, -(-n // THREADS))

@@ -24,7 +24,8 @@ def table(inputs, expressions, c_type, device, flags=()):
     return dict(zip(expressions, out.cpu().T, strict=True))
 
 
-UNARY = "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh erf erfc sqrt rsqrt floor ceil trunc"
+UNARY = """exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh
+erf erfc sqrt rsqrt floor ceil trunc"""
 MATHS = {f"{name}(a)": lambda a, b, name=name: getattr(torch, name)(a) for name in UNARY.split()} | {
     "rint(a)": lambda a, b: a.round(),
     "round(a)": lambda a, b: (a.abs() + 0.5).floor().copysign(a),
@@ -89,11 +90,7 @@ def test_integer_intrinsics(device):
         return (value + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
 
     def permute(a, b):
-        return sum(
-            (b << 32 | a) >> 8 * (b >> 4 * n & 7) & 255
-            and ((b << 32 | a) >> 8 * (b >> 4 * n & 7) & 255) << 8 * n
-            for n in range(4)
-        )
+        return sum(((b << 32 | a) >> 8 * (b >> 4 * n & 7) & 255) << 8 * n for n in range(4))
 
     expected = {
         "__popc(a)": lambda a, b: a.bit_count(),
@@ -145,11 +142,13 @@ def test_three_dimensional_grids_visit_every_thread_once(device):
 
 
 def test_atomics_across_threads(device):
-    source = """__global__ void f(const int* x, int* bins, float* sum, double* wide, int* other, unsigned* ring) {
+    source = """__global__ void f(const int* x, int* bins, float* sum, double* wide, int* other,
+        unsigned* ring) {
       int v = x[blockIdx.x * blockDim.x + threadIdx.x];
       atomicAdd(&bins[v & 7], 1); atomicAdd(sum, 1.0f); atomicAdd(wide, (double)v);
       atomicMax(other, v); atomicMin(other + 1, v); atomicXor(other + 2, v); atomicInc(ring, 6u);
-      int seen = other[3], before; do { before = seen; seen = atomicCAS(other + 3, before, before + 2); } while (seen != before);
+      int seen = other[3], before;
+      do { before = seen; seen = atomicCAS(other + 3, before, before + 2); } while (seen != before);
       __threadfence(); }"""
     x = torch.randint(-1000, 1000, (64 * 128,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
     shapes = [(8, torch.int32), (1, torch.float32), (1, torch.float64), (4, torch.int32), (1, torch.int32)]
@@ -176,11 +175,14 @@ def test_local_arrays_tables_calls_vectors_halves_and_structs(device):
       float kept[16];
       for (int j = 0; j < n; ++j) kept[j] = x[j].y;
       for (int j = 1; j < n; ++j)
-        for (int k = j; k > 0 && kept[k] < kept[k - 1]; --k) { float t = kept[k]; kept[k] = kept[k - 1]; kept[k - 1] = t; }
+        for (int k = j; k > 0 && kept[k] < kept[k - 1]; --k) {
+          float t = kept[k]; kept[k] = kept[k - 1]; kept[k - 1] = t; }
       for (int j = 0; j < n; ++j) {
         x[j] = make_float4(kept[j], primes[j & 3] * halves[j % 3], fib(j), shift.by * shift.times);
-        switch (j + pick) { case 1: h[j] = __float2half(__half2float(h[j]) * 2); break; case 2: h[j] = __hadd(h[j], h[0]); break;
-                            case 3: h[j] = 7.0f; break; case 4: h[j] = h[1]; break; case 5: h[j] = 9.0f; }
+        switch (j + pick) {
+          case 1: h[j] = __float2half(__half2float(h[j]) * 2); break;
+          case 2: h[j] = __hadd(h[j], h[0]); break;
+          case 3: h[j] = 7.0f; break; case 4: h[j] = h[1]; break; case 5: h[j] = 9.0f; }
       } }"""
     kernel = binopt.Kernel(source, "f", adaptive=False)
     for launcher in (kernel, kernel.specialize({"n": 6, "pick": 1}, "patch", device)):

@@ -144,7 +144,8 @@ def test_sources_as_editors_save_them(saved, scale):
 
 
 def test_templates_namespaces_macros_and_flags(nvrtc):
-    source = """namespace ops { template <class T, int N> __global__ void fill(T* out, T value) { out[0] = value * N + EXTRA; } }
+    source = """namespace ops { template <class T, int N>
+    __global__ void fill(T* out, T value) { out[0] = value * N + EXTRA; } }
     #define BOTH int* out, int value
     __global__ void other(BOTH) { out[0] = value; }"""
     kernel = binopt.Kernel(source, "ops::fill<double, 3>", flags=["-DEXTRA=1"])

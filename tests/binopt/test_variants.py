@@ -50,7 +50,8 @@ def test_built_in_kernels_match_torch_and_their_variants_match_them(name, device
 def test_division_and_remainder_by_any_divisor(spelling, device, nvrtc, gpu_form):
     bits, signed = 64 if "long" in spelling else 32, "unsigned" not in spelling
     source = f"""typedef {spelling} T;
-    __global__ void divide(const T* x, T* q, T* r, T d) {{ int i = threadIdx.x; q[i] = x[i] / d; r[i] = x[i] % d; }}"""
+    __global__ void divide(const T* x, T* q, T* r, T d) {{
+      int i = threadIdx.x; q[i] = x[i] / d; r[i] = x[i] % d; }}"""
     rng, kernel = random.Random(0), binopt.Kernel(source, "divide", adaptive=False)
     edges = [sign * (1 << power) + step for power in range(bits) for step in (-1, 0, 1) for sign in (1, -1)]
     numbers = [
@@ -140,7 +141,8 @@ def random_program(rng):
     helpers = "".join(
         f"__device__ int {name}(int a, int b) {{ return {op[0]}; }}\n" for name, op in OPERATIONS.items()
     )
-    head = "__global__ void f(int* out, int a, int b, int c, int k, int m) { int i = threadIdx.x, u = out[i], v = i, w = a;"
+    head = """__global__ void f(int* out, int a, int b, int c, int k, int m) {
+      int i = threadIdx.x, u = out[i], v = i, w = a;"""
     return "\n".join([helpers, head, *c, "out[i] = u; out[i + 8] = v; out[i + 16] = w; }"]), "\n".join(python)
 
 
@@ -293,7 +295,8 @@ __global__ void __launch_bounds__(64) f(float* x, int width, int rounds) {
   float value = x[threadIdx.x / width] * weights[rounds & 1];
   for (int j = 0; j < rounds; ++j) {
     tile[threadIdx.x] = value; __syncthreads();
-    value += tile[(threadIdx.x + j) % width] + __shfl_xor_sync(~0u, value, j) + pow((double)value, 0.3); __syncthreads();
+    value += tile[(threadIdx.x + j) % width] + __shfl_xor_sync(~0u, value, j) + pow((double)value, 0.3);
+    __syncthreads();
   }
   if (width < 0) printf("%f", spare[0]);
   x[threadIdx.x + 64] = value;

@@ -1,0 +1,148 @@
+"""Pictures of lab 5: annotated source, PTX before and after, patched machine code, and timings."""
+
+import html
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+
+from mlsys_kit.binopt import Kernel
+from mlsys_kit.binopt.holes import PREFIX
+from mlsys_kit.binopt.variants import Method, rewrite
+from mlsys_kit.views import figures
+
+# Pale, and under black text, so that they read in a dark theme too.
+TINTS = {"division": "#FBD3B9", "loop bound": "#BFE8D9", "dead branch": "#EBCDE0", "hoisted value": "#CBE4F5"}
+_HOLE_TINT = "#F8F1A4"
+_METHOD_COLOURS = {"original": "#888888", "patch": figures.COLOURS[0], "recompile": figures.COLOURS[2]}
+_DISASSEMBLED = re.compile(r"/\*([0-9a-f]{4})\*/\s+(.*?) ?;\s+/\* 0x([0-9a-f]{16})")
+
+
+@dataclass(frozen=True)
+class Markup:
+    text: str
+
+    def _repr_html_(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return "Markup(...)"
+
+
+def _tinted(text: str, tint: str | None) -> str:
+    escaped = html.escape(text)
+    return f'<span style="background:{tint};color:black">{escaped}</span>' if tint else escaped
+
+
+def _box(title: str, lines: Iterable[str], height_px: int = 420) -> str:
+    style = (
+        f"margin:2px 0;font-size:12px;line-height:1.3;white-space:pre;overflow:auto;max-height:{height_px}px"
+    )
+    body = "\n".join(lines)
+    return (
+        f'<div style="flex:1;min-width:0"><b>{html.escape(title)}</b><pre style="{style}">{body}</pre></div>'
+    )
+
+
+def annotated(source: str, opportunities: pd.DataFrame) -> Markup:
+    """The source, with what `Kernel.opportunities` found written beside each line."""
+    lines, found = [], set(zip(opportunities["line"], opportunities["kind"], strict=True))
+    for number, text in enumerate(source.splitlines(), 1):
+        kinds = [kind for kind in TINTS if (number, kind) in found]
+        tags = "".join(" " + _tinted(f" {kind} ", TINTS[kind]) for kind in kinds)
+        lines.append(f"{number:3} {_tinted(text, TINTS[kinds[0]] if kinds else None)}  <i>{tags}</i>")
+    return Markup(_box("Source", lines))
+
+
+def rewritten(kernel: Kernel, values: Mapping[str, object], method: Method) -> Markup:
+    """The PTX before and after, as a GPU gets it, with divisions and holes marked."""
+    after = rewrite(kernel.analysis, kernel.signature.bits(values), method).module.kernel
+    functions = {
+        "Original": kernel.program.module.kernel,
+        "Recompiled" if method == "recompile" else "Template": after,
+    }
+    boxes = []
+    for title, function in functions.items():
+        items, lines = function.listing(), []
+        names = [item.name for item in items if not isinstance(item, str)]
+        for item in items:
+            if isinstance(item, str):
+                lines.append(html.escape(f"{item}:"))
+                continue
+            tint = TINTS["division"] if item.name in ("div", "rem") else _HOLE_TINT * (PREFIX in str(item))
+            lines.append("  " + _tinted(str(item).replace(f"{function.name}_", ""), tint))
+        counts = (len(names), names.count("div") + names.count("rem"), names.count("bra"))
+        boxes.append(
+            _box("{}: {} instructions, {} divisions, {} branches".format(title, *counts), lines, 330)
+        )
+    return Markup(f'<div style="display:flex;gap:16px">{"".join(boxes)}</div>')
+
+
+def patched_code(template: str, patched: str, meanings: Mapping[str, str]) -> Markup:
+    """The instructions that differ between two disassemblies, with the bytes that were written."""
+    lines = [f"{'at':4}  {'template':42} {'first 8 bytes':23}  {'patched':26} the hole holds"]
+    kernel_only = (
+        re.sub(r"(?s)\.text\.binopt_witness:.*?(\.section|\Z)", "", text) for text in (template, patched)
+    )
+    before, after = map(_DISASSEMBLED.findall, kernel_only)
+    for (address, old, _), (_, new, word) in zip(before, after, strict=True):
+        if hole := re.search(rf"{PREFIX}\d+", old):
+            content = bytes.fromhex(word)[::-1]
+            shown = f"{content[:4].hex(' ')} {_tinted(content[4:].hex(' '), _HOLE_TINT)}"
+            lines.append(
+                f"{address}  {html.escape(f'{old:42}')} {shown}  {html.escape(f'{new:26} {meanings[hole[0]]}')}"
+            )
+    return Markup(_box(f"{len(lines) - 1} of {len(before)} machine instructions were patched", lines))
+
+
+def swap(table: pd.DataFrame) -> figures.Chart:
+    figure, (panel,) = figures.chart(table["origin"])
+    figures.title(panel, "Every launch of one running program")
+    for method, rows in table.groupby("method", sort=False):
+        label = f"{method}: median {rows['time_us'].median():,.0f} us"
+        panel.plot(rows["launch"], rows["time_us"], ".", color=_METHOD_COLOURS[str(method)], label=label)
+    panel.set(xlabel="launch", ylabel="time (us)", ylim=(0, 1.5 * table["time_us"].quantile(0.9)))
+    panel.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def speedups(table: pd.DataFrame, by: str, title: str) -> figures.Chart:
+    """Our variants for each value of the column `by`. Torch is left to a table: it is off this scale."""
+    rows = table[~table["variant"].isin(["original", "torch"])]
+    figure, (panel,) = figures.chart(rows["origin"], height_in=1.1 + 0.16 * len(rows))
+    figures.title(panel, title)
+    figures.bars(panel, rows, by, "speedup", "variant")
+    panel.axvline(1, color="#555555", linewidth=0.8, zorder=0)
+    panel.set_xlabel("speedup over the original kernel")
+    return figure
+
+
+def beside_paper(means: pd.DataFrame, published: pd.DataFrame) -> figures.Chart:
+    ours = means[means["variant"] == "settled"]
+    paper = published.assign(speedup=1 + published["value"] / 100, kernel="five layers\non a GPU")
+    figure, panels = figures.chart(ours["origin"], paper["origin"], width_in=8.5, height_in=2.8)
+    for panel, rows, title in zip(
+        panels, (ours, paper), ("Ours: mean over five layers", "The paper"), strict=True
+    ):
+        figures.title(panel, title)
+        figures.bars(panel, rows, "kernel", "speedup")
+        panel.axvline(1, color="#555555", linewidth=0.8, zorder=0)
+        panel.set(xlim=(0, 1.15 * max(ours["speedup"].max(), 1.2)), ylim=(len(ours) - 0.5, -0.5))
+    return figure
+
+
+def break_even(table: pd.DataFrame) -> figures.Chart:
+    """Time saved against launches, for rows of `experiments.binopt.break_even`."""
+    figure, (panel,) = figures.chart(table["origin"], fast=True)
+    figures.title(panel, "Time saved, less the time to make the variant")
+    end = 2 * max([count for count in table["launches"] if math.isfinite(count)], default=50)
+    for row in table.to_dict("records"):
+        pays = f"pays from launch {row['launches']:,.0f}" if math.isfinite(row["launches"]) else "never pays"
+        label = f"{row['variant']}: ready in {row['ready_ms']:.3g} ms, {pays}"
+        panel.plot([0, end], [-row["ready_ms"], end * row["saved_us"] / 1e3 - row["ready_ms"]], label=label)
+    panel.axhline(0, color="#555555", linewidth=0.8)
+    panel.set(xlabel="launches", ylabel="net gain (ms)")
+    panel.legend(frameon=False, fontsize=9, loc="lower right")
+    return figure

@@ -1,0 +1,51 @@
+import math
+
+import pandas as pd
+import pytest
+
+from mlsys_kit import binopt
+from mlsys_kit.experiments import binopt as experiments
+from mlsys_kit.hardware import cuda
+from mlsys_kit.lab.binopt import exercises, explorers
+from mlsys_kit.views import binopt as views
+
+
+@pytest.mark.parametrize("name", ["determined", "propagate", "magic", "patch", "break_even"])
+@pytest.mark.parametrize("seed", range(3))
+def test_each_known_mistake_fails_with_its_own_explanation(name, seed):
+    exercise = getattr(exercises, name)
+    for explanation, mistake in exercise.mistakes.items():
+        verdict = exercise.check(mistake, seed)
+        assert verdict.status == "failed" and verdict.message.splitlines()[1:] == [explanation]
+
+
+def test_source_stays_text():
+    nothing = pd.DataFrame({"line": [1], "kind": ["division"]})
+    assert "<script>" not in views.annotated("a / b; // <script>\n<script>", nothing).text
+
+
+def test_the_ptx_shrinks_when_everything_is_determined():
+    explorer = explorers.determined()
+    original, recompiled = (
+        int(part.split()[-1]) for part in explorer.picture.value.split(" instructions,")[:2]
+    )
+    assert recompiled < original and " 0 divisions" in explorer.picture.value
+
+
+def test_the_holes_are_shown_without_nvidias_tools(monkeypatch):
+    monkeypatch.setattr(cuda, "assembler_version", lambda: None)
+    assert "multiplier(out_w)" in explorers.patched_bytes().picture.value
+
+
+def test_break_even():
+    times = pd.DataFrame(
+        {"variant": ["patched", "recompiled"], "time_us": [30.0, 50.0], "speedup": [1.5, 0.9]}
+    )
+    ready = pd.DataFrame({"variant": ["patched", "recompiled"], "ready_ms": [0.1, 30.0], "origin": ""})
+    assert list(experiments.break_even(times, ready)["launches"]) == [7, math.inf]
+
+
+def test_the_experiment_notices_a_variant_that_is_wrong(monkeypatch):
+    monkeypatch.setattr(binopt.SpecializedKernel, "_launch", lambda *_: None)
+    with pytest.raises(AssertionError, match="patched variant of max_pool changed the result"):
+        experiments.kernels("max_pool", ["lenet-conv2"], batch=1)
