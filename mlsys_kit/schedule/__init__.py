@@ -9,7 +9,7 @@ A reconstruction of Zhang and Zhang, ISPA 2019.
 
 from mlsys_kit.schedule.expressions import ExpressionError
 from mlsys_kit.schedule.kernel import Kernel
-from mlsys_kit.schedule.lowering import Program, lower
+from mlsys_kit.schedule.lowering import Program, generate
 from mlsys_kit.schedule.op import Op, define, einsum
 from mlsys_kit.schedule.space import Schedule
 from mlsys_kit.schedule.tables import rank, space_sizes
@@ -23,7 +23,7 @@ __all__ = [
     "Schedule",
     "define",
     "einsum",
-    "lower",
+    "generate",
     "rank",
     "space_sizes",
     "tune",

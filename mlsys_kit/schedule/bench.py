@@ -10,7 +10,8 @@ from mlsys_kit.hardware import timing
 from mlsys_kit.hardware.descriptions import Device
 from mlsys_kit.schedule.gpu.launch import DoesNotFit
 from mlsys_kit.schedule.lowering import Step, Tensors
-from mlsys_kit.schedule.nest import Layout, Nest
+from mlsys_kit.schedule.memory import allocate
+from mlsys_kit.schedule.nest import Nest
 from mlsys_kit.schedule.reference import Evaluator
 from mlsys_kit.schedule.space import Schedule
 
@@ -24,10 +25,6 @@ class Trial:
     measured_s: float  # infinite, unless the status is "ok"
     cost_s: float  # to build, check and time it
     status: str = "ok"
-
-
-def allocate(layout: Layout, device: torch.device) -> torch.Tensor:
-    return torch.empty(layout.shape, dtype=layout.dtype, device=device)
 
 
 class Bench:

@@ -1,4 +1,4 @@
-"""The language as a tree. A constant is a plain float."""
+"""The language as a tree. A constant is a plain float, and an index used as a value is an Affine."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ class Reduce:
     body: Expr
 
 
-Expr = float | Read | Access | Call | Reduce
+Expr = float | Affine | Read | Access | Call | Reduce
 
 
 @dataclass(frozen=True)
@@ -152,6 +152,8 @@ def walk(node: Expr) -> Iterator[Expr]:
 
 def affines(node: Expr) -> list[Affine]:
     """Those that belong to this node itself."""
+    if isinstance(node, Affine):
+        return [node]
     if isinstance(node, Access):
         return [node.offset, *(subscript for subscript, _ in node.bounds)]
     return [part for part in node.subscripts if isinstance(part, Affine)] if isinstance(node, Read) else []

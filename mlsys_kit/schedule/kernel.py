@@ -36,9 +36,9 @@ class Kernel:
         for tensor in tensors:
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
                 self.op.bind(tensors)  # raises, with the name of the input
-            differentiate |= (
-                tensor.requires_grad and torch.is_grad_enabled() or unpack_dual(tensor)[1] is not None
-            )
+            differentiate |= (tensor.requires_grad and torch.is_grad_enabled()) or unpack_dual(tensor)[
+                1
+            ] is not None
         results = (
             torch_op.Differentiable.apply(self._runners, *tensors)
             if differentiate

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from mlsys_kit.hardware.descriptions import Device, description
-from mlsys_kit.schedule import ranking
+from mlsys_kit.schedule import ranking, rewrites
 from mlsys_kit.schedule.cpu import generate as cpu
 from mlsys_kit.schedule.gpu import generate as gpu
 from mlsys_kit.schedule.nest import Layout, Nest, analyse
 from mlsys_kit.schedule.op import Op
-from mlsys_kit.schedule.rewrites import copy_padding, split_reduction
 from mlsys_kit.schedule.space import Schedule
 
 Tensors = dict[str, torch.Tensor]
@@ -29,16 +28,16 @@ class Step:
 
     @property
     def temporaries(self) -> dict[str, Layout]:
-        return split_reduction(self.nest, self.schedule.split)[1]
+        return rewrites.split_reduction(self.nest, self.schedule.split)[1]
 
     @functools.cached_property
     def functions(self) -> list[cpu.Function | gpu.Function]:
-        (main, *others), _ = split_reduction(self.nest, self.schedule.split)
-        generate = gpu.generate if self.device.is_gpu else cpu.generate
-        functions = [generate(main, self.schedule, self.name)]
+        (main, *others), _ = rewrites.split_reduction(self.nest, self.schedule.split)
+        write = gpu.generate if self.device.is_gpu else cpu.generate
+        functions = [write(main, self.schedule, self.name)]
         for number, nest in enumerate(others, 1):
             unsplit = next(s for s in ranking.ranked(nest, self.device) if s.split == 1)
-            functions.append(generate(nest, unsplit, f"{self.name}_{number}"))
+            functions.append(write(nest, unsplit, f"{self.name}_{number}"))
         return functions
 
     @functools.cached_property
@@ -93,27 +92,30 @@ def problem(op: Op, *tensors: torch.Tensor, device: Device | str | None = None) 
     if dtype.itemsize == 2 and not target.is_gpu:
         raise TypeError(f"{dtype} runs only on a GPU. On the CPU use float32 or float64.")
     layouts = {name: Layout(tuple(t.shape), t.stride(), t.dtype) for name, t in named.items()}
-    nests: list[Nest] = []
-    for statement, extents in op.extents({name: layout.shape for name, layout in layouts.items()}):
-        # A GPU masks every load at no cost.
-        for part in [(statement, extents)] if target.is_gpu else copy_padding(statement, extents):
-            nests += analyse(*part, layouts, dtype)
+    parts = list(op.extents({name: layout.shape for name, layout in layouts.items()}))
+    if not target.is_gpu:  # a GPU masks every load at no cost
+        parts = [new for old in parts for new in rewrites.copy_padding(*old)]
+    parts = [new for old in parts for new in rewrites.one_reduction_each(*old)]
+    nests, named_by_user = [], {statement.output for statement in op.statements}
+    for statement, extents in parts if target.is_gpu else rewrites.share_passes(parts):
+        written = dtype if statement.output in named_by_user else torch.promote_types(dtype, torch.float32)
+        layouts[statement.output] = Layout.dense([extents[index] for index in statement.indices], written)
+        if layouts[statement.output].size_bytes:
+            nests.append(analyse(statement, extents, layouts))
     return Problem(op, target, layouts, tuple(nests))
 
 
-def lower(
+def generate(
     op: Op,
     *tensors: torch.Tensor,
     device: Device | str | None = None,
     schedules: Sequence[Schedule] | None = None,
-    name: str = "kernel",
 ) -> Program:
     """Generated code for these inputs, under the model's first picks or the `schedules` given, one a nest.
 
-    `device` may name a preset such as "A100". On the CPU each function is self-contained LLVM IR that other IR
-    can call, and its name starts with `name`.
+    `device` may name a preset such as "A100".
     """
     posed = problem(op, *tensors, device=device)
     chosen = schedules or [ranking.ranked(nest, posed.device)[0] for nest in posed.nests]
     steps = [Step(nest, schedule, posed.device) for nest, schedule in zip(posed.nests, chosen, strict=True)]
-    return Program(posed, tuple(replace(step, name=f"{name}{number}") for number, step in enumerate(steps)))
+    return Program(posed, tuple(replace(step, name=f"kernel{number}") for number, step in enumerate(steps)))

@@ -23,8 +23,6 @@ from mlsys_kit.schedule.expressions import (
     Reduce,
     Statement,
     affines,
-    call,
-    free_indices,
     rewrite,
     substitute,
     walk,
@@ -95,13 +93,20 @@ class Nest:
         return torch.promote_types(self.output.dtype, torch.float32)
 
     @functools.cached_property
+    def fuses_product(self) -> bool:
+        """Whether one multiply-add both makes a term and adds it to the sum."""
+        match self.reduction:
+            case Reduce("sum", _, Call("mul" | "square")):
+                return True
+        return False
+
+    @functools.cached_property
     def costs(self) -> tuple[int, int]:
         """The multiply-adds for each point of the nest, and for each element of the output after that."""
         if not self.reduction:
             return max(_cost(self.value), 1), 0
         body = self.reduction.body
-        fused = self.reduction.kind == "sum" and isinstance(body, Call) and body.function in ("mul", "square")
-        combining = 0 if fused else 1 if self.reduction.kind == "sum" else _COSTS["maximum"]
+        combining = 0 if self.fuses_product else 1 if self.reduction.kind == "sum" else _COSTS["maximum"]
         return _cost(body) + combining, _cost(self.value) - _cost(body)
 
     def size(self, indices: Iterable[str]) -> int:
@@ -118,53 +123,20 @@ def _cost(value: Expr) -> int:
     return sum(_COSTS.get(node.function, 1) for node in set(walk(value)) if isinstance(node, Call))
 
 
-def analyse(
-    statement: Statement, extents: dict[str, int], layouts: dict[str, Layout], dtype: torch.dtype
-) -> list[Nest]:
-    """The nests that compute a statement. What they write is added to `layouts`."""
-    nests = []
-    for part in _one_reduction_each(statement):
-        shape = [extents[index] for index in part.indices]
-        written = dtype if part.output == statement.output else torch.promote_types(dtype, torch.float32)
-        layouts[part.output] = Layout.dense(shape, written)
-        if math.prod(shape):
-            value = rewrite(part.value, functools.partial(_resolve, extents=extents, layouts=layouts))
-            reduced = [index for node in walk(value) if isinstance(node, Reduce) for index in node.indices]
-            loops = {index: extents[index] for index in (*part.indices, *reduced)}
-            output = _access(Read.at(part.output, part.indices), extents, layouts)
-            nests.append(simplify(Nest(loops, output, value, (part, extents))))
-    return nests
-
-
-def _one_reduction_each(statement: Statement) -> list[Statement]:
-    """`y[n] = max(A[n, k]) - min(A[n, k])` becomes `t[n] = max(A[n, k])` and `y[n] = t[n] - min(A[n, k])`.
-
-    A reduction also moves out if it is the same for many elements of the output, as a softmax's sum is.
-    """
-    reductions = [node for node in walk(statement.value) if isinstance(node, Reduce)]
-    stays = [node for node in reductions[:1] if set(free_indices(node)) >= set(statement.indices)]
-    moved: dict[Expr, Statement] = {}
-
-    def move(node: Expr) -> Expr:
-        if not isinstance(node, Reduce) or node in stays:
-            return node
-        free = free_indices(node)
-        indices = tuple(sorted(free, key=[*statement.indices, *free].index))
-        part = moved.setdefault(node, Statement(f"{statement.output}.{len(moved)}", indices, node))
-        return Read.at(part.output, indices)
-
-    last = replace(statement, value=rewrite(statement.value, move))
-    return [*moved.values(), last]
+def analyse(statement: Statement, extents: dict[str, int], layouts: Mapping[str, Layout]) -> Nest:
+    """For a statement with at most one reduction, and an output that is not empty."""
+    value = rewrite(statement.value, functools.partial(_resolve, extents=extents, layouts=layouts))
+    reduced = [index for node in walk(value) if isinstance(node, Reduce) for index in node.indices]
+    loops = {index: extents[index] for index in (*statement.indices, *reduced)}
+    output = _access(Read.at(statement.output, statement.indices), extents, layouts)
+    return simplify(Nest(loops, output, value, (statement, extents)))
 
 
 def _resolve(node: Expr, extents: Box, layouts: Mapping[str, Layout]) -> Expr:
     if isinstance(node, Read):
         return _access(node, extents, layouts)
-    if not isinstance(node, Reduce):
-        return node
-    count = math.prod(extents[index] for index in node.indices)
-    total = replace(node, kind=node.kind.replace("mean", "sum")) if count else 0.0
-    return call("div", total, float(count)) if node.kind == "mean" else total
+    is_empty = isinstance(node, Reduce) and not all(extents[index] for index in node.indices)
+    return 0.0 if is_empty else node
 
 
 def _access(read: Read, extents: Box, layouts: Mapping[str, Layout]) -> Access:
@@ -195,7 +167,9 @@ def reindex(
     def rule(node: Expr) -> Expr:
         if isinstance(node, Reduce):
             return replace(node, indices=indices) if indices else node.body
-        return access(node) if isinstance(node, Access) else node
+        return (
+            access(node) if isinstance(node, Access) else change(node) if isinstance(node, Affine) else node
+        )
 
     return Nest(extents, access(nest.output), rewrite(nest.value, rule), nest.source)
 

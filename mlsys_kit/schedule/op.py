@@ -78,8 +78,9 @@ class Op:
     def check_lookups(self, named: Mapping[str, torch.Tensor], shapes: Mapping[str, Sequence[int]]) -> None:
         """Generated code trusts the positions that it looks up."""
         for read, lookup, axis in self.lookups:
-            positions, size = named[lookup.tensor], shapes[read.tensor][axis]
-            if positions.numel():
+            positions = named[lookup.tensor]
+            if read.tensor in shapes and positions.numel():
+                size = shapes[read.tensor][axis]
                 low, high = (int(end) for end in torch.aminmax(positions))
                 if low < 0 or high >= size:
                     raise IndexError(
@@ -91,8 +92,9 @@ class Op:
         """The same meaning in plain torch, on any device, with autograd."""
         named, dtype = self.bind(tensors)
         for statement, extents in self.extents({name: tensor.shape for name, tensor in named.items()}):
-            named[statement.output] = Evaluator(named, extents, dtype).statement(statement)
-        self.check_lookups(named, {name: tensor.shape for name, tensor in named.items()})
+            self.check_lookups(named, {name: tensor.shape for name, tensor in named.items()})
+            evaluator = Evaluator(named, extents, torch.promote_types(dtype, torch.float32))
+            named[statement.output] = evaluator.statement(statement).to(dtype)
         results = tuple(named[name] for name in self.outputs)
         return results[0] if len(results) == 1 else results
 

@@ -2,7 +2,6 @@
 
 import ast
 import math
-import textwrap
 from dataclasses import replace
 
 from mlsys_kit.schedule.expressions import (
@@ -30,7 +29,7 @@ _COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq
 def parse(text: str) -> tuple[Statement, ...]:
     if len(text) > MAX_CHARACTERS:
         raise ExpressionError(f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.")
-    text = textwrap.dedent("\n".join(text.splitlines())).strip()
+    text = "\n".join(line.strip() for line in text.splitlines())  # the language has no blocks to indent
     try:
         body = ast.parse(text).body
     except SyntaxError as error:
@@ -52,6 +51,7 @@ class _Parser:
     def __init__(self, lines: list[str]) -> None:
         self.lines = lines
         self.left: tuple[str, ...] = ()
+        self.indices: set[str] = set()
         self.reducing = False
 
     def place(self, node: ast.expr | ast.stmt) -> Place:
@@ -67,6 +67,8 @@ class _Parser:
             case _:
                 raise self.place(node).error("A statement has the form C[m, n] = sum(A[m, k] * B[k, n]).")
         self.left = free_indices(left)
+        reads = (part for part in ast.walk(node) if isinstance(part, ast.Subscript))
+        self.indices = {index for part in reads for index in free_indices(self.read(part))}
         if left != Read.at(left.tensor, self.left):
             raise left.place.error("The subscripts on the left must be plain indices, each used once.")
         return Statement(left.tensor, self.left, self.value(node.value, 0), left.place)
@@ -84,13 +86,14 @@ class _Parser:
             case ast.Name(id="inf"):
                 return math.inf
             case ast.Name() | ast.Subscript():
-                read = self.read(node)
-                stray = [index for index in free_indices(read) if index not in self.left]
+                is_index = isinstance(node, ast.Name) and node.id in self.indices
+                leaf = self.affine(node) if is_index else self.read(node)
+                stray = [index for index in free_indices(leaf) if index not in self.left]
                 if stray and not self.reducing:
-                    raise read.place.error(
+                    raise self.place(node).error(
                         f"{stray[0]} is not on the left, so it must be inside sum(), mean(), max() or min()."
                     )
-                return read
+                return leaf
             case ast.UnaryOp(op=ast.USub()):
                 (operand,) = values(node.operand)
                 return -operand if isinstance(operand, float) else call("neg", operand)
@@ -152,7 +155,7 @@ class _Parser:
                 if not (left.terms and right.terms):
                     return left * right.constant if left.terms else right * left.constant
         raise self.place(node).error(
-            "A subscript is a sum of indices times whole numbers, such as 2*h + r - 1, or a lookup such as I[b]."
+            "A subscript is a sum of indices times whole numbers, like 2*h + r - 1, or a lookup like I[b]."
         )
 
 
@@ -169,11 +172,8 @@ def _check_names(statements: tuple[Statement, ...]) -> None:
     ranks: dict[str, int] = {}
     written = {statement.output for statement in statements}
     for statement in statements:
-        indices = {*statement.indices, *(index for read in statement.reads for index in free_indices(read))}
         for read in statement.reads:
             name = read.tensor
-            if name in indices and not read.subscripts:
-                raise read.place.error(f"{name} is an index, so it can be used only in a subscript.")
             if name in written and name not in ranks:
                 raise read.place.error(f"{name} is read before it is written. Give the result another name.")
             if ranks.setdefault(name, len(read.subscripts)) != len(read.subscripts):

@@ -1,8 +1,6 @@
 """Enumerate a nest's schedules for a device, and put them in the model's order."""
 
-import collections
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,7 +14,8 @@ from mlsys_kit.schedule.nest import Nest
 from mlsys_kit.schedule.rewrites import split_reduction
 from mlsys_kit.schedule.space import Schedule, Space
 
-HANDICAP = 0.05
+VARIED_PICKS = 16
+HANDICAP = 0.3  # for repeating an earlier pick; it halves with each choice that differs
 
 
 @functools.lru_cache(16)
@@ -58,17 +57,15 @@ def ranked(nest: Nest, device: Device) -> list[Schedule]:
 
 
 def picking_order(schedules: Sequence[Schedule], predicted_s: Sequence[float]) -> list[int]:
-    """The fastest first, but varied. Near-copies of one schedule would all share the model's error about it."""
-    picked: collections.Counter[object] = collections.Counter()
-    handicapped = {}
-    for number in sorted(range(len(schedules)), key=predicted_s.__getitem__):
-        schedule = schedules[number]
-        kinds = [
-            (schedule.vector, schedule.packed, schedule.split, schedule.threads),
-            tuple(schedule.registers.items()),
-        ]
-        handicapped[number] = predicted_s[number] * (
-            1 + HANDICAP * math.log1p(sum(picked[kind] for kind in kinds))
-        )
-        picked.update(kinds)
-    return sorted(handicapped, key=handicapped.__getitem__)
+    """The fastest first, but varied: near-copies of an earlier pick would share the model's error about it."""
+    order = sorted(range(len(schedules)), key=predicted_s.__getitem__)
+    close = {
+        n: set(schedules[n].choices().items()) for n in order if predicted_s[n] < 1.3 * predicted_s[order[0]]
+    }
+    handicaps, picks = dict.fromkeys(close, 1.0), {}
+    while handicaps and len(picks) < VARIED_PICKS:
+        pick = min(handicaps, key=lambda number: predicted_s[number] * handicaps[number])
+        picks[pick] = handicaps.pop(pick)
+        for number in handicaps:
+            handicaps[number] += HANDICAP * 0.5 ** len(close[number] - close[pick])
+    return [*picks, *(number for number in order if number not in picks)]

@@ -42,6 +42,8 @@ class Evaluator:
 
     def value(self, node: Expr, at: Tensors) -> torch.Tensor:
         match node:
+            case Affine():
+                return self.position(node, at).to(self.dtype)
             case Read():
                 return self.read(node, at).to(self.dtype)
             case Call(function, arguments):

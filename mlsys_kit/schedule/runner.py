@@ -1,7 +1,6 @@
 """Run programs: build one for each layout of the inputs on first sight, and keep the next call short."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +9,7 @@ from mlsys_kit.hardware.descriptions import Device
 from mlsys_kit.schedule import lowering, ranking
 from mlsys_kit.schedule.gpu.launch import DoesNotFit
 from mlsys_kit.schedule.lowering import Program, Step
+from mlsys_kit.schedule.memory import allocator
 from mlsys_kit.schedule.nest import Nest
 from mlsys_kit.schedule.op import Op
 
@@ -23,10 +23,7 @@ class Runner:
         self.program, self.op = program, program.problem.op
         self.shapes = {name: layout.shape for name, layout in program.problem.layouts.items()}
         place = {name: number for number, name in enumerate([*self.op.inputs, *program.buffers])}
-        self.allocations = [
-            functools.partial(torch.empty, layout.shape, dtype=layout.dtype, device=device)
-            for layout in program.buffers.values()
-        ]
+        self.allocations = [allocator(layout, device) for layout in program.buffers.values()]
         self.calls = [
             (run, [place[name] for name in names]) for step in program.steps for run, names in step.built
         ]
@@ -62,7 +59,9 @@ class Runners:
         self.tuned: dict[tuple[object, ...], Runner] = {}
         self.others: dict[tuple[object, ...], Runner] = {}
 
-    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    def __call__(self, *given: torch.Tensor) -> list[torch.Tensor]:
+        # A view such as z.conj().imag keeps its minus sign outside its memory.
+        tensors = [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in given]
         key = signature(tensors)
         runner = self.tuned.get(key) or self.others.get(key)
         if runner is None:
@@ -71,5 +70,4 @@ class Runners:
             if len(self.others) >= MAX_LAYOUTS:
                 self.others.clear()
             runner = self.others[key] = Runner(program, tensors[0].device)
-        # A view such as z.conj().imag keeps its minus sign outside its memory.
-        return runner([tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors])
+        return runner(tensors)

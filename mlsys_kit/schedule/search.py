@@ -1,6 +1,5 @@
 """Four searches over one space: the paper's, and the baselines that it is measured against."""
 
-import dataclasses
 import random
 from collections.abc import Callable, Iterator
 
@@ -64,12 +63,7 @@ def _genetic(
 
 def _genes(schedules: list[Schedule]) -> np.ndarray:
     """A row for each schedule and a column for each choice, with the options numbered."""
-    rows = []
-    for schedule in schedules:
-        row = {field.name: getattr(schedule, field.name) for field in dataclasses.fields(schedule)}
-        for box in ("tiles", "registers"):
-            row |= {f"{box} {index}": size for index, size in row.pop(box).items()}
-        rows.append(row)
+    rows = [schedule.choices() for schedule in schedules]
     choices = dict.fromkeys(choice for row in rows for choice in row)
     numbers: dict[object, int] = {}
     return np.array(

@@ -22,6 +22,13 @@ class Schedule:
     warps: int = 0  # GPU: in a block
     stages: int = 0  # GPU: how many steps of the reduction have their loads in flight
 
+    def choices(self) -> dict[str, object]:
+        """Every decision, with the sizes of the tiles taken one by one."""
+        each = {**vars(self)}
+        for box in ("tiles", "registers"):
+            each |= {f"{box} {index}": size for index, size in each.pop(box).items()}
+        return each
+
     def __str__(self) -> str:
         def sizes(box: dict[str, int]) -> str:
             return " ".join(f"{index}={size}" for index, size in box.items() if size > 1) or "1"

@@ -13,10 +13,11 @@ import torch
 
 from mlsys_kit.hardware import cache, llvm, timing
 from mlsys_kit.schedule import lowering
-from mlsys_kit.schedule.bench import Bench, Trial, allocate
+from mlsys_kit.schedule.bench import Bench, Trial
 from mlsys_kit.schedule.expressions import Read, Reduce, factors, free_indices
 from mlsys_kit.schedule.kernel import Kernel
 from mlsys_kit.schedule.lowering import Problem, Program, Step
+from mlsys_kit.schedule.memory import allocate
 from mlsys_kit.schedule.op import Op
 from mlsys_kit.schedule.runner import first_pick
 from mlsys_kit.schedule.search import METHODS, search
@@ -52,8 +53,8 @@ def tune(
         raise ValueError(
             f"top_k must be at least 1, seconds above 0, and method one of {', '.join(METHODS)}."
         )
-    posed = lowering.problem(op, *tensors)
-    inputs = [tensor.detach().resolve_neg() for tensor in tensors]
+    inputs = [tensor.detach().resolve_neg() for tensor in op.bind(tensors)[0].values()]
+    posed = lowering.problem(op, *inputs)
     versions = llvmlite.__version__, torch.__version__
     key = repr((posed.nests, posed.device, llvm.host(), versions, top_k, method, seconds, seed))
     if (top_k, method) == (1, "model"):

@@ -119,6 +119,10 @@ class _Blocks:
             self.bases[name] = build.emit(f"load ptr, ptr {build.offset('ptr', '%tensors', number)}")
         memory = self._allocate() if self.scratch_sizes else None
         self.pointers = dict(self.bases)
+        # Some cores have adders apart from their multipliers. Combining keeps the adders busy, so the terms are
+        # added on the multipliers, as a*1 + b. LLVM would undo that if it knew this value to be 1.
+        always = build.emit("icmp sle i64 %begin, %end")
+        self.one = build.splat(self.kind, build.emit(f"uitofp i1 {always} to {self.kind.scalar}"))
         operands = [access for access in self.copies if access != nest.output]
         held = ["null"] * len(operands)  # where each packed block came from
         with build.loop("%begin", "%end", held, "ptr") as number:
@@ -254,12 +258,16 @@ class _Blocks:
             Values(self.builder, self.pointers, position, self.schedule.vector, self.kind),
             reduction.body,
         )
+        if not self.nest.fuses_product:
+            values.maths = Maths(self.builder, self.kind, self.one)
         for number, (cell, lanes) in enumerate(cells):
-            if reduction.kind == "sum" and isinstance(body, Call) and body.function in ("mul", "square"):
+            if self.nest.fuses_product and isinstance(body, Call):
                 pair = [values.value(body.arguments[side], cell, lanes) for side in (0, -1)]
                 total = values.maths("fma", *pair, totals[number])
             else:
-                total = values.maths(COMBINE[reduction.kind], totals[number], values.value(body, cell, lanes))
+                total = Maths(self.builder, self.kind)(
+                    COMBINE[reduction.kind], totals[number], values.value(body, cell, lanes)
+                )
             if lanes < self.kind.width and self.schedule.vector in reduction.indices:
                 total = self.builder.select(self.kind, values.first_lanes(lanes), total, totals[number])
             totals[number] = total

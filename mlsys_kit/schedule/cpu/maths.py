@@ -16,14 +16,17 @@ Value = str | float
 class Maths:
     """Results are within a few units in the last place, and NaN and infinity behave as in torch."""
 
-    def __init__(self, builder: Builder, kind: Vector) -> None:
-        self.builder, self.kind = builder, kind
+    def __init__(self, builder: Builder, kind: Vector, one: str = "") -> None:
+        """Given `one`, a vector of ones, additions are written as multiply-adds. The results are the same."""
+        self.builder, self.kind, self.one = builder, kind, one
         self.single = kind.scalar == "float"
         self.integers = kind.of("i32" if self.single else "i64")
         self.mantissa_bits, self.bias = (23, 127) if self.single else (52, 1023)
 
     def __call__(self, function: str, *arguments: Value) -> str:
         values = [self._named(argument) for argument in arguments]
+        if function in ("add", "sub") and self.one:
+            return self("fma", values[1], self.one if function == "add" else self.neg(self.one), values[0])
         if function in _INSTRUCTIONS:
             return self.builder.emit(f"{_INSTRUCTIONS[function]} {self.kind} {', '.join(values)}")
         if function in _INTRINSICS:
@@ -48,13 +51,13 @@ class Maths:
         return self._choose("une", test, 0.0, a, b)
 
     def maximum(self, a: str, b: str) -> str:
-        return self._choose("ord", b, b, self._choose("ogt", b, a, b, a), b)
+        return self._choose("ord", a, a, self._choose("ogt", a, b, a, b), a)
 
     def minimum(self, a: str, b: str) -> str:
-        return self._choose("ord", b, b, self._choose("olt", b, a, b, a), b)
+        return self._choose("ord", a, a, self._choose("olt", a, b, a, b), a)
 
     def exp(self, x: str) -> str:
-        limit = 1.5 * self.bias  # far enough to overflow and to underflow
+        limit = float(self.bias)  # far enough to overflow and to underflow
         n, small = self._reduce_exponent(self._at_most(self._choose("olt", x, -limit, -limit, x), limit))
         # 2^n is applied in two halves, since it may be out of range when the result is not.
         half = self._integer("ashr", n, 1)

@@ -77,7 +77,7 @@ def _vector_indices(nest: Nest) -> list[str | None]:
     chosen += [
         i
         for i in nest.reduced
-        if max(steps[i]) <= MAX_SHUFFLED_STRIDE or i == nest.reduced[-1] and not chosen
+        if max(steps[i]) <= MAX_SHUFFLED_STRIDE or (i == nest.reduced[-1] and not chosen)
     ]
     if nest.reduction:
         chosen += _representatives(nest, [index for index in nest.parallel if _shared(nest, index)])

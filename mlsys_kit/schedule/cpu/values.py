@@ -32,6 +32,10 @@ class Values:
         """Only the first `lanes` lanes touch memory. `reduced` is the result of the node's reduction."""
         if isinstance(node, float):
             return self.kind.constant(node)
+        if isinstance(node, Affine):
+            return self.builder.emit(
+                f"sitofp {self.kind.of('i64')} {self._each_lane(node, cell)} to {self.kind}"
+            )
         if isinstance(node, Access):
             key: object = (node, lanes, *(cell.get(index, 0) for index in node.indices))
             return self._known.get(key) or self._known.setdefault(key, self._load(node, cell, lanes))
@@ -68,8 +72,7 @@ class Values:
                 row = build.emit(f"extractelement {offsets} {found}, i32 0")
                 pointer = build.offset(kind.scalar, pointer, build.linear((row, step)))
         for subscript, size in access.bounds:
-            start = build.splat(offsets, self._evaluate(subscript, cell))
-            each = build.emit(f"add {offsets} {start}, {self._ramp(subscript[self.vector])}")
+            each = self._each_lane(subscript, cell)
             inside = build.emit(f"icmp ult {offsets} {each}, {offsets.constant(size)}")  # negatives are huge
             mask = build.emit(f"and {kind.of('i1')} {mask}, {inside}")
 
@@ -98,6 +101,11 @@ class Values:
     ) -> str:
         arguments = where, ("i32", 4), (kind.of("i1"), mask), (kind, kind.constant(fill))
         return self.builder.call(kind, f"llvm.masked.{how}.{kind.suffix}.{suffix}", *arguments)
+
+    def _each_lane(self, affine: Affine, cell: Box) -> str:
+        offsets = self.kind.of("i64")
+        start = self.builder.splat(offsets, self._evaluate(affine, cell))
+        return self.builder.emit(f"add {offsets} {start}, {self._ramp(affine[self.vector])}")
 
     def _ramp(self, step: int) -> str:
         return self.kind.of("i64").literal(lane * step for lane in range(self.kind.width))

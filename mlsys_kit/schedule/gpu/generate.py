@@ -166,6 +166,8 @@ class _Kernel:
     def value(self, node: Expr, axes: tuple[str, ...], reduced: str = "") -> str:
         if isinstance(node, float):
             return f"tl.full([], {_number(node)}, {self.dtype})"
+        if isinstance(node, Affine):
+            return f"tl.cast({self.affine(node, axes)}, {self.dtype})"
         if not isinstance(node, Access | Call):
             return reduced
         if (node, axes) not in self.known:

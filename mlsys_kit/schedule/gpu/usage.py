@@ -9,15 +9,17 @@ from mlsys_kit.schedule.model import Usage
 from mlsys_kit.schedule.nest import Box, Nest, footprint
 from mlsys_kit.schedule.space import Schedule, ceil_div
 
-# From the CUDA programming guide and NVIDIA's tuning guides. None is fitted to timings.
+# From the CUDA programming guide.
 WARP_THREADS, SECTOR_BYTES = 32, 32
 MAX_BLOCKS, MAX_REGISTERS = 16, 255  # resident on a multiprocessor; of a thread
 SCHEDULERS = 4  # each issues one instruction of one warp in a cycle
 SHARED_BYTES_PER_CYCLE = 128  # the L1 cache is the same memory
-# Round figures from published microbenchmarks.
+# Round estimates.
 L2_BYTES_PER_CYCLE = 32
 LOAD_LATENCY_CYCLES, ARITHMETIC_LATENCY_CYCLES = 400, 4
+LOADS_IN_FLIGHT = 4  # of a thread that loads as it goes
 SPARE_REGISTERS = 24  # for addresses and counters
+BLOCK_INSTRUCTIONS, STEP_INSTRUCTIONS = 50, 10  # likewise, for each warp
 LAUNCH_S = 4e-6
 
 
@@ -78,7 +80,14 @@ def usage(nest: Nest, schedule: Schedule, device: Device, groups: Roles | None =
         # A wide load takes longer, and one that goes through the L1 cache's tags takes about twice as long.
         loads += elements / width * math.sqrt(width * itemsize / 4) * (1 if staged else 2)
         staging += 2 * _bytes(operand, box) / SHARED_BYTES_PER_CYCLE * staged
-    load_cycles = blocks * steps * (loads * schedule.warps + staging)
+    load_cycles = blocks * steps * loads * schedule.warps
+    setup = blocks * schedule.warps * (BLOCK_INSTRUCTIONS + steps * STEP_INSTRUCTIONS) / SCHEDULERS
+    if (
+        schedule.packed and schedule.stages == 1
+    ):  # with no pipeline, a block stands at a barrier while it loads
+        setup += blocks * steps * (staging + fetched / L2_BYTES_PER_CYCLE)
+    else:
+        load_cycles += blocks * steps * staging
     spilled = max(_registers(nest, schedule) - MAX_REGISTERS, 0)
     load_cycles += blocks * steps * thread_depth * schedule.warps * 2 * spilled
 
@@ -94,7 +103,9 @@ def usage(nest: Nest, schedule: Schedule, device: Device, groups: Roles | None =
     # While one block waits for its loads the other resident ones work, and so do its own earlier stages.
     busy = max(issued, *traffic)
     ahead = max(schedule.stages - 1, 1) if schedule.packed else 1
-    waiting = blocks * (steps / ahead + 1) * LOAD_LATENCY_CYCLES / resident
+    unstaged = len(schedule.packed) < len(nest.operands) and "depth" not in schedule.registers
+    waits = ceil_div(depth, LOADS_IN_FLIGHT) if unstaged else 1 / ahead  # in one step
+    waiting = blocks * (steps * waits + 1) * LOAD_LATENCY_CYCLES / resident
     needed = SCHEDULERS * ARITHMETIC_LATENCY_CYCLES
     starved = max(needed / (resident * schedule.warps * min(results, ARITHMETIC_LATENCY_CYCLES)) - 1, 0.0)
     return Usage(
@@ -102,7 +113,7 @@ def usage(nest: Nest, schedule: Schedule, device: Device, groups: Roles | None =
         + nest.size(nest.parallel) * per_result / device.lanes,
         issued_cycles=issued,
         traffic_cycles=traffic,
-        setup_cycles=blocks * schedule.warps * (50 + steps * 10) / SCHEDULERS,
+        setup_cycles=setup,
         stall_cycles=math.hypot(busy, waiting) - busy + issued * starved,
         blocks=blocks,
         units=device.units,
