@@ -16,22 +16,29 @@ class Capability:
     missing: tuple[str, ...]  # what to get; empty when the path runs here
 
 
+def missing_for_triton() -> tuple[str, ...]:
+    triton = _need(_installed("triton"), "Triton, which comes with torch's CUDA build on Linux")
+    compilers = (os.environ.get("CC", "gcc"), "clang")
+    return triton + _need(any(map(shutil.which, compilers)), "a C compiler for Triton")
+
+
 def capabilities() -> list[Capability]:
-    def need(present: object, remedy: str) -> tuple[str, ...]:
-        return () if present else (remedy,)
-
-    def installed(module: str) -> bool:
-        return importlib.util.find_spec(module) is not None
-
-    card = need(torch.cuda.is_available(), "an NVIDIA GPU with its driver, and a CUDA build of torch")
-    nvrtc = need(cuda.nvrtc_version(), "NVRTC, which comes with torch's CUDA build")
-    triton = need(installed("triton"), "Triton, which comes with torch's CUDA build on Linux")
-    compiler = need(any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))), "a C compiler for Triton")
+    card = _need(torch.cuda.is_available(), "an NVIDIA GPU with its driver, and a CUDA build of torch")
+    nvrtc = _need(cuda.nvrtc_version(), "NVRTC, which comes with torch's CUDA build")
+    triton = missing_for_triton()
     return [
         Capability(
-            "labs in JupyterLab", need(installed("jupyterlab"), 'the lab extra: pip install ".[lab]"')
+            "labs in JupyterLab", _need(_installed("jupyterlab"), 'the lab extra: pip install ".[lab]"')
         ),
         Capability("controlflow: token executor and generated code on the CPU", ()),
         Capability("controlflow: loops as CUDA graphs", card + nvrtc),
-        Capability("controlflow: CUDA graph bodies fused by Inductor", card + triton + compiler),
+        Capability("controlflow: CUDA graph bodies fused by Inductor", card + triton),
     ]
+
+
+def _need(present: object, remedy: str) -> tuple[str, ...]:
+    return () if present else (remedy,)
+
+
+def _installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None

@@ -1,0 +1,23 @@
+"""Loops and conditionals inside a dataflow graph, after Yu et al., EuroSys 2018.
+
+Read in this order: `operators` (what each means), `graph`, `trace`, `gradients`, `stacks`, then `dataflow`
+and `tokens` for the paper's executor, or `generate` and `device_loop` for the compiled ones.
+"""
+
+from mlsys_kit.controlflow.decorator import Function, function
+from mlsys_kit.controlflow.errors import TraceError
+from mlsys_kit.controlflow.operators import cond, foldl, foldr, map_fn, scan, while_loop
+from mlsys_kit.controlflow.tensor_array import TensorArray
+
+__all__ = [
+    "Function",
+    "TensorArray",
+    "TraceError",
+    "cond",
+    "foldl",
+    "foldr",
+    "function",
+    "map_fn",
+    "scan",
+    "while_loop",
+]

@@ -1,0 +1,39 @@
+"""What can go wrong while tracing, and how to point at the user's line."""
+
+import os
+import sys
+import sysconfig
+from types import FrameType
+
+import torch
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_OURS = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+
+
+class TraceError(TypeError):
+    """The function is written in a way that no graph can mean. The message says where, and what to do."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{user_line()}: {problem}")
+
+
+class Untraceable(Exception):
+    """The function is fine, but our graphs cannot hold it. It runs as plain Python instead."""
+
+    def __init__(self, reason: str, line: str | None = None) -> None:
+        line = user_line() if line is None else line
+        super().__init__(f"{reason} ({line})" if line else reason)
+
+
+def is_library(filename: str) -> bool:
+    """Whether the code is Python's, torch's or this package's."""
+    standard = filename.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in filename
+    return standard or filename.startswith(_OURS)
+
+
+def user_line() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}" if frame else ""

@@ -1,0 +1,85 @@
+"""An array of tensors that a loop fills one slot at a time."""
+
+from typing import Any
+
+import torch
+
+from mlsys_kit.controlflow.ops import aten
+from mlsys_kit.controlflow.torch_internals import pytree
+from mlsys_kit.controlflow.trace_control import Blank
+from mlsys_kit.controlflow.tracer import active, check
+
+
+class TensorArray:
+    """`size` slots for tensors of one shape and dtype. Each slot is written once, and read freely.
+
+    `write` returns a new array, so carry the array as loop state.
+    """
+
+    def __init__(self, size: int) -> None:
+        if not isinstance(size, int) or size < 0:
+            raise ValueError(f"a TensorArray's size is a Python int, 0 or more, not {size!r}")
+        self.size = size
+        self._rows: Any = Blank()
+        self._written: Any = Blank()
+
+    @staticmethod
+    def unstack(rows: torch.Tensor) -> "TensorArray":
+        """An array whose slot i holds `rows[i]`."""
+        return _array(len(rows), rows.clone(), torch.ones(len(rows), dtype=torch.bool))
+
+    def write(self, index: Any, value: torch.Tensor) -> "TensorArray":
+        rows, written = self._rows, self._written
+        if isinstance(rows, Blank):
+            rows, written = zero_rows(self.size, value), torch.zeros(self.size, dtype=torch.bool)
+        if (rows.shape[1:], rows.dtype) != (value.shape, value.dtype):
+            held, given = f"{rows.dtype} {list(rows.shape[1:])}", f"{value.dtype} {list(value.shape)}"
+            raise ValueError(f"this TensorArray holds {held}, not {given}")
+        check(~written[index], "a TensorArray slot was written twice")
+        return _array(self.size, add_row(rows, index, value), add_row(written, index, torch.full((), True)))
+
+    def read(self, index: Any) -> torch.Tensor:
+        rows = self._data()
+        check(self._written[index], "a TensorArray slot was read before it was written")
+        return rows[index].clone()
+
+    def stack(self) -> torch.Tensor:
+        """All the slots as one tensor, with zeros for those never written."""
+        return self._data().clone()
+
+    def _data(self) -> torch.Tensor:
+        if isinstance(self._rows, Blank):
+            raise RuntimeError("nothing has been written to this TensorArray, so it has no shape yet")
+        return self._rows
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __repr__(self) -> str:
+        return f"TensorArray({self.size})"
+
+
+def zero_rows(length: int, like: torch.Tensor) -> torch.Tensor:
+    return torch.zeros((length, *like.shape), dtype=like.dtype, device=like.device)
+
+
+def add_row(rows: torch.Tensor, index: Any, row: torch.Tensor) -> torch.Tensor:
+    """Fill a row that is still zero. Unlike an assignment, a sum passes its cotangent on with no copy."""
+    tracer = active.get()
+    if tracer and isinstance(index, torch.Tensor):
+        with tracer.user_code(False):
+            index = tracer.indices.ticket(tracer.value(tracer.local(index)))
+    return rows + aten.select_backward(row, rows.shape, 0, int(index))
+
+
+def _array(size: int, rows: Any, written: Any) -> TensorArray:
+    array = TensorArray(size)
+    array._rows, array._written = rows, written
+    return array
+
+
+pytree.register_pytree_node(
+    TensorArray,
+    lambda array: ([array._rows, array._written], array.size),
+    lambda leaves, size: _array(size, *leaves),
+)
