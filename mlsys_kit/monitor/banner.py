@@ -75,7 +75,7 @@ def findings(profile: Profile) -> list[tuple[str, str]]:
     return found
 
 
-def banner(profile: Profile, rows: int) -> str:
+def banner(profile: Profile, rows: int, advice: bool) -> str:
     lines = [
         " ".join(filter(None, ["monitor:", profile.logs[0].program, f"({profile.origin})"])),
         headline(profile),
@@ -101,14 +101,11 @@ def banner(profile: Profile, rows: int) -> str:
             lines.append(layout.format(row.kind, row.name.removeprefix("void "), f"{row.count:,}", *figures))
         lines += [f"and {len(summary) - rows:,} more in profile.summary"] * (len(summary) > rows)
 
-    lines += [""]
-    advice = findings(profile)
-    for number, (finding, fix) in enumerate(advice, 1):
-        lines += [
-            f"{number}. {finding}",
-            *textwrap.wrap(fix, WIDTH, initial_indent="   ", subsequent_indent="   "),
-        ]
-    lines += [] if advice else ["No fault found."]
+    if advice:
+        found = findings(profile)
+        lines += [""] if found else ["", "No fault found."]
+        for number, (finding, fix) in enumerate(found, 1):
+            lines += [f"{number}. {finding}", *(f"   {line}" for line in textwrap.wrap(fix, WIDTH - 3))]
     return _printable(lines)
 
 

@@ -132,10 +132,10 @@ class Profile:
 
         return advise(self)
 
-    def banner(self, rows: int = 12) -> str:
+    def banner(self, rows: int = 12, advice: bool = True) -> str:
         from mlsys_kit.monitor.banner import banner
 
-        return banner(self, rows)
+        return banner(self, rows, advice)
 
     def html(self, against: Profile | None = None) -> str:
         """One self-contained page, which can also compare this run with an earlier one."""

@@ -14,6 +14,7 @@ from mlsys_kit.monitor.events import FIRST_BATCH, NONE, Kind, Names, blank, in_o
 from mlsys_kit.monitor.table import Table
 
 TINY_KERNEL_NS = 10_000  # about what one launch costs the host
+QUEUED_GAP_NS = 2_000  # a device leaves about this much between kernels that are already queued
 LAUNCH_GAP_NS = 200_000  # a longer gap between two kernels is other work of the host, which fusing leaves
 
 
@@ -52,7 +53,7 @@ class Sweep:
         self.reach_ns: dict[str, int] = {}
         self.last_start_ns = 0  # of work on the device
         self.after_tiny = False
-        self.lead_ns = 0
+        self.leads_ns: Counter[str] = Counter()
 
     def add(self, events: np.ndarray) -> None:
         timed = (events["start_ns"] > 0) & (events["end_ns"] >= events["start_ns"])
@@ -65,13 +66,15 @@ class Sweep:
         """A copy that has also seen the events `last`, and has nothing left waiting. This sweep can go on."""
         twin = copy.copy(self)
         twin.table, twin.sums, twin.reach_ns = self.table.copy(), self.sums.copy(), self.reach_ns.copy()
-        twin.waiting = joined(self.waiting, last)
+        twin.leads_ns, twin.waiting = self.leads_ns.copy(), joined(self.waiting, last)
         if len(twin.waiting):
             twin._fold(0)
         return twin
 
     def totals(self, wall_ns: int) -> Totals:
         sums = self.sums
+        # After its last work the device is in one long gap. Without a device, that is the whole run.
+        tail_ns = max(self.reach_ns.get("input", 0) - self.reach_ns.get("busy", 0), 0)
         return Totals(
             wall_ns=wall_ns,
             gpu_span_ns=sums["busy"] + sums["gaps"],
@@ -85,11 +88,11 @@ class Sweep:
             host_idle_ns=sums["idle"],
             input_wait_ns=sums["input"],
             host_comm_ns=sums["host comm"],
-            missed_overlap_ns=sums["waited"] - self.lead_ns,
+            missed_overlap_ns=sums["for the device"] - self.leads_ns["for the device"],
             # A copy can hide only behind compute that there is.
             pageable_copies_ns=min(sums["compute or pageable"] - sums["compute"], sums["compute"]),
             tiny_kernels_ns=sums["tiny"],
-            slow_input_ns=sums["busy or input"] - sums["busy"],
+            slow_input_ns=sums["for input"] - max(self.leads_ns["for input"] - tail_ns, 0),
             dropped=sums["dropped"],
             untimed=sums["untimed"],
             late=sums["late"],
@@ -137,7 +140,7 @@ class Sweep:
         device, compute, copies = kind >= Kind.KERNEL, kind == Kind.KERNEL, kind == Kind.COPY
         comm, loading = kind == Kind.NCCL, kind == Kind.INPUT
         sync, idle = kind == Kind.SYNC, kind == Kind.IDLE
-        for name, chosen in {"sync": sync, "idle": idle, "input": loading}.items():
+        for name, chosen in {"sync": sync, "idle": idle}.items():
             self.sums[name] += int((events["end_ns"] - events["start_ns"])[chosen].sum())
         unions = {
             "compute": compute,
@@ -146,8 +149,7 @@ class Sweep:
             "compute or comm": compute | comm,
             "compute or copy": compute | copies,
             "compute or pageable": compute | (copies & self.names.contain(events["name"], "Pageable")),
-            # No number of workers has the first batch ready in advance.
-            "busy or input": device | (loading & ~self.names.contain(events["name"], FIRST_BATCH)),
+            "input": loading,
             "host comm": (kind == Kind.COMM) | (kind == Kind.SEND),
         }
         for name, chosen in unions.items():
@@ -159,7 +161,12 @@ class Sweep:
         self.sums["late"] += int((work["start_ns"] < self.last_start_ns).sum())
         self.last_start_ns = work["start_ns"].max(initial=self.last_start_ns)
         self._count_tiny(work, gaps_ns, added_ns)
-        self._count_missed_overlap(events.compress(sync | idle), work["start_ns"], gaps_ns)
+        # No number of workers has the first batch ready in advance.
+        avoidable = loading & ~self.names.contain(events["name"], FIRST_BATCH)
+        for name, chosen in {"for the device": sync | idle, "for input": avoidable}.items():
+            self._spend_lead(
+                name, events.compress(chosen), work["start_ns"], (gaps_ns - QUEUED_GAP_NS).clip(min=0)
+            )
 
     def _unite(self, name: str, starts_ns: np.ndarray, ends_ns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Extend a union. For each interval: the gap before it, and the length that it adds."""
@@ -178,13 +185,13 @@ class Sweep:
         self.after_tiny = bool(tiny[-1])
         self.sums["tiny"] += int((gaps_ns + added_ns)[tiny[1:] & tiny[:-1] & (gaps_ns < LAUNCH_GAP_NS)].sum())
 
-    def _count_missed_overlap(self, waits: np.ndarray, gap_ends_ns: np.ndarray, gaps_ns: np.ndarray) -> None:
-        """Without its waits the host would lead by their length, and would spend that lead on later gaps.
+    def _spend_lead(self, name: str, waits: np.ndarray, gap_ends_ns: np.ndarray, gaps_ns: np.ndarray) -> None:
+        """Without these waits the host would lead by their length, and would spend that lead on later gaps.
 
         So lead = max(lead + wait - gap, 0), and the lead that was spent is the time that could be saved.
         """
         waits_ns = waits["end_ns"] - waits["start_ns"]
         order = np.argsort(np.concatenate([gap_ends_ns, waits["end_ns"]]), kind="stable")
-        balance_ns = np.cumsum(np.append(self.lead_ns, np.concatenate([-gaps_ns, waits_ns])[order]))
-        self.lead_ns = int(balance_ns[-1] - min(balance_ns.min(), 0))  # the recurrence, in closed form
-        self.sums["waited"] += int(waits_ns.sum())
+        balance_ns = np.cumsum(np.append(self.leads_ns[name], np.concatenate([-gaps_ns, waits_ns])[order]))
+        self.leads_ns[name] = int(balance_ns[-1] - min(balance_ns.min(), 0))  # the recurrence, in closed form
+        self.sums[name] += int(waits_ns.sum())
