@@ -13,10 +13,10 @@ import torch
 
 from mlsys_kit.controlflow import torch_internals as internals
 from mlsys_kit.controlflow.errors import TraceError, Untraceable
-from mlsys_kit.controlflow.executors import halves
 from mlsys_kit.controlflow.inspection import Explanation, FunctionGraph
 from mlsys_kit.controlflow.program import Program
 from mlsys_kit.controlflow.scalars import unbox_counters
+from mlsys_kit.controlflow.stacks import halves
 from mlsys_kit.controlflow.torch_internals import pytree
 from mlsys_kit.controlflow.trace import trace
 from mlsys_kit.controlflow.tracer import active

@@ -5,38 +5,18 @@ from typing import Any
 
 import torch
 
+from mlsys_kit.controlflow import cpu
+from mlsys_kit.controlflow.cpu import GeneratedCode
 from mlsys_kit.controlflow.dataflow import lower
 from mlsys_kit.controlflow.device_loop import DeviceLoop, Driver
-from mlsys_kit.controlflow.generate import generate
 from mlsys_kit.controlflow.graph import Graph, definitions
 from mlsys_kit.controlflow.plan import obstacle
 from mlsys_kit.controlflow.reuse import reuse_buffers
-from mlsys_kit.controlflow.scalars import unbox_counters
-from mlsys_kit.controlflow.stacks import save_values, split
+from mlsys_kit.controlflow.stacks import halves
 from mlsys_kit.controlflow.tokens import TokenExecutor
 from mlsys_kit.hardware import cuda
 from mlsys_kit.hardware.cuda_graph import CudaGraphs
 from mlsys_kit.hardware.doctor import missing_for_triton
-
-
-class GeneratedCode:
-    """Python with one call for each op."""
-
-    name = "compiled"
-    path = "generated Python"
-
-    def __init__(self, joint: Graph, result_count: int, reason: str = "") -> None:
-        self.forward, self.backward = halves(unbox_counters(joint), result_count)
-        self.reason = reason
-
-    def build(self, graph: Graph, private_results: int, name: str) -> Callable[..., list[Any]]:
-        return generate(reuse_buffers(graph, private_results), name)
-
-    def notes(self) -> list[str]:
-        return [self.reason] if self.reason else []
-
-    def in_flight(self) -> int:
-        return 1
 
 
 class Tokens(GeneratedCode):
@@ -101,11 +81,7 @@ def choose(joint: Graph, result_count: int, executor: str, parallel_iterations: 
     elif device:
         missing = " and ".join(missing_for_triton())
         return DeviceGraphs(joint, result_count, CudaGraphs(device), missing and f"Inductor needs {missing}")
-    return GeneratedCode(joint, result_count, reason)
-
-
-def halves(joint: Graph, result_count: int) -> tuple[Graph, Graph]:
-    return split(Graph(joint.inputs, save_values(joint.body)), result_count)
+    return cpu.compiled(joint, result_count, reason)
 
 
 def _only_gpu(graph: Graph) -> torch.device | None:

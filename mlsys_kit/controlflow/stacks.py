@@ -31,6 +31,11 @@ from mlsys_kit.controlflow.graph import (
 from mlsys_kit.controlflow.simplify import prune
 
 
+def halves(joint: Graph, result_count: int) -> tuple[Graph, Graph]:
+    """The forward and the backward graph of a trace, with their stacks."""
+    return split(Graph(joint.inputs, save_values(joint.body)), result_count)
+
+
 def save_values(region: Region) -> Region:
     """Innermost nodes go first: what they save becomes a value of the forward region around them."""
     latest = {node.name: node for node in walk(*region.nodes) if not isinstance(node, Op)}

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from mlsys_kit import controlflow as cf
-from mlsys_kit.controlflow import buffers, device_loop, executors
+from mlsys_kit.controlflow import buffers, cpu, device_loop, executors
 from mlsys_kit.controlflow.plan import obstacle
 from tests.controlflow.support import HostDriver
 
 EXECUTORS = [
+    "default",
     "generated",
     "tokens-1",
     "tokens-2",
@@ -37,6 +38,8 @@ def compile(request, monkeypatch):
     if kind in ("buffers", "cuda"):  # small enough that ordinary tests stop and relaunch
         monkeypatch.setattr(buffers, "MAX_STACK_ENTRIES", 3)
         monkeypatch.setattr(device_loop, "TRIP_BUDGET", 5)
+    if kind == "generated":
+        monkeypatch.setattr(cpu, "compiled", cpu.GeneratedCode)
     if kind == "buffers":
         request.getfixturevalue("on_buffers")
     if kind == "cuda":

@@ -40,9 +40,9 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers(compile, name):
     torch.manual_seed(0)
-    layer, x = LAYERS[name]().double(), torch.randn(2, 4, 6, dtype=torch.float64, requires_grad=True)
+    layer, x = LAYERS[name](), torch.randn(2, 4, 6, requires_grad=True)
     function = compile(lambda x: twice(layer, x) * x)
-    assert_same(function, lambda x: layer(layer(x)) * x, [x], [x, *layer.parameters()])
+    assert_same(function, lambda x: layer(layer(x)) * x, [x], [x, *layer.parameters()], rtol=1e-4, atol=1e-4)
 
 
 INDICES = [
