@@ -1,4 +1,4 @@
-"""The model against real GPU timings: each configuration of two hand-written kernels, restated as a Schedule."""
+"""The model against real GPU timings: each configuration of two hand-written kernels, as a Schedule."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The operators that `benchmarks.schedule` times. The lists and the rule that scales them were fixed before any tuning."""
+"""What `benchmarks.schedule` times. The lists and the rule that scales them were fixed before any tuning."""
 
 import csv
 import math
@@ -43,7 +43,7 @@ HELD_OUT = {
 def scaled(
     make: Callable[..., Operator], sizes: dict[str, int], device: str
 ) -> tuple[Operator, dict[str, int]]:
-    """For a CPU, halve the largest size until the operator is within the limits. A lookup table is left whole."""
+    """For a CPU, halve the largest size until the operator is within the limits. Lookup tables stay."""
     while device == "cpu" and not (operator := make(**sizes)).op.lookups:
         posed = lowering.problem(
             operator.op, *(torch.empty(s, device="meta") for s in operator.shapes), device="cpu"

@@ -40,7 +40,7 @@ class Sweep:
         return min(trial.measured_s for trial in self.trials.values())
 
     def replay(self, method: str, seed: int = 0) -> Iterable[tuple[float, float]]:
-        """After each trial: the time that the search has taken, and its best speed as a share of the best of all."""
+        """After each trial: the search's time so far, and its best speed as a share of the best of all."""
         elapsed_s, found_s, best_s = (
             self.listing_s + self.ranking_s * (method == "model"),
             math.inf,
@@ -52,7 +52,7 @@ class Sweep:
 
 
 def sweep(name: str, operator: Operator, device: str = "cpu", passes: int = 1) -> Sweep:
-    """An exhaustive search of an operator of one nest. Further `passes` time all again, and keep the least."""
+    """An exhaustive search of an operator of one nest. Further `passes` keep the least time."""
     inputs = operator.inputs(device)
     posed = lowering.problem(operator.op, *inputs)
     (nest,) = posed.nests
@@ -113,8 +113,8 @@ def progress(done: Sweep, seeds: int = 9) -> pd.DataFrame:
 def race(curves: pd.DataFrame, top_k: int = 8) -> pd.DataFrame:
     """From `progress`, medians over seeds: when each method is good enough, and when it stops.
 
-    `at_equal_time` is its share of the best speed when the model has timed its `top_k`. A search that has timed
-    nothing by then is credited with its first trial, and one that is never good enough with its whole time.
+    `at_equal_time` is its share of the best speed when the model has timed its `top_k`. A search that has
+    timed nothing by then is credited with its first trial, and one never good enough with its whole time.
     """
     rows = []
     for name, runs in curves.groupby("operator", sort=False):

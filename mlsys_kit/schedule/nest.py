@@ -188,9 +188,12 @@ def simplify(nest: Nest) -> Nest:
         if alike and all(affine[outer] == affine[inner] * extents[inner] for affine in maps):
             extents[inner] *= extents.pop(outer)
             names[inner] = f"{names.pop(outer)}*{names[inner]}"
-    # The longest strides go outermost in a reduction.
-    largest = max(nest.operands, key=lambda access: nest.size(access.indices), default=nest.output)
-    reduced = sorted((i for i in nest.reduced if i in names), key=lambda i: -abs(largest.offset[i]))
+    # An index along which some operand is contiguous goes innermost in a reduction. Ties go to the largest.
+    operands = sorted(nest.operands, key=lambda access: -nest.size(access.indices))
+    strides = {
+        i: [abs(access.offset[i]) or math.inf for access in operands] for i in nest.reduced if i in names
+    }
+    reduced = sorted(strides, key=lambda i: (min(strides[i], default=0), strides[i]), reverse=True)
     simpler = reindex(
         nest,
         {names[index]: extent for index, extent in extents.items()},
@@ -200,19 +203,25 @@ def simplify(nest: Nest) -> Nest:
     return simpler if len(extents) == len(nest.extents) else simplify(simpler)
 
 
-def footprint(access: Access, box: Box) -> tuple[int, int, int]:
-    """What a box of indices touches: how many runs, the bytes in each, and the bytes from one to the next.
+def levels(access: Access, box: Box) -> list[list[int]]:
+    """What a box of indices touches, as a [stride, length] for each level, from contiguous runs outwards.
 
     Overlap counts once, so `I[h + r]` over 8 values of h and 3 of r is one run of 10 elements.
     """
-    levels = [[1, 1]]  # [stride, length]
+    found = [[1, 1]]
     for stride, count in sorted((abs(step), box.get(index, 1)) for index, step in access.offset.terms):
-        unit, length = levels[-1]
+        unit, length = found[-1]
         if stride % unit == 0 and stride <= max(unit * length, 4):
-            levels[-1][1] += stride // unit * (count - 1)
+            found[-1][1] += stride // unit * (count - 1)
         elif count > 1:
-            levels.append([stride, count])
-    runs = math.prod(length for _, length in levels[1:])
+            found.append([stride, count])
+    return found
+
+
+def footprint(access: Access, box: Box) -> tuple[int, int, int]:
+    """How many runs a box of indices touches, the bytes in each, and the bytes from one to the next."""
+    (_, run), *outer = levels(access, box)
+    runs = math.prod([length for _, length in outer])
     runs *= math.prod(box.get(i, 1) for i in access.indices if access.lookups and not access.offset[i])
     size = access.dtype.itemsize
-    return runs, levels[0][1] * size, levels[1][0] * size if len(levels) > 1 else 0
+    return runs, run * size, outer[0][0] * size if outer else 0

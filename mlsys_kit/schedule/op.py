@@ -84,8 +84,8 @@ class Op:
                 low, high = (int(end) for end in torch.aminmax(positions))
                 if low < 0 or high >= size:
                     raise IndexError(
-                        f"{lookup.tensor} holds {low if low < 0 else high}, which is outside dimension {axis} of "
-                        f"{read.tensor} (size {size})."
+                        f"{lookup.tensor} holds {low if low < 0 else high}, which is outside "
+                        f"dimension {axis} of {read.tensor} (size {size})."
                     )
 
     def reference(self, *tensors: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:

@@ -31,8 +31,8 @@ def infer(statement: Statement, shapes: Shapes, given: Mapping[str, int]) -> dic
         low, high = subscript.span(extents)
         if read.fill is None and (low < 0 or high >= size) and all(extents[i] for i in free_indices(read)):
             raise read.place.error(
-                f"This may read outside {read.tensor}: a subscript runs from {low} to {high} in a dimension of "
-                f"size {size}. Narrow the ranges, or write pad({read.tensor}[...]) to read zeros there."
+                f"This may read outside {read.tensor}: a subscript runs from {low} to {high} in a dimension "
+                f"of size {size}. Narrow the ranges, or write pad({read.tensor}[...]) to read zeros there."
             )
     for node in walk(statement.value):
         if isinstance(node, Reduce) and node.kind in ("max", "min"):

@@ -57,7 +57,7 @@ def ranked(nest: Nest, device: Device) -> list[Schedule]:
 
 
 def picking_order(schedules: Sequence[Schedule], predicted_s: Sequence[float]) -> list[int]:
-    """The fastest first, but varied: near-copies of an earlier pick would share the model's error about it."""
+    """The fastest first, but varied: near-copies of an earlier pick would share the model's error."""
     order = sorted(range(len(schedules)), key=predicted_s.__getitem__)
     close = {
         n: set(schedules[n].choices().items()) for n in order if predicted_s[n] < 1.3 * predicted_s[order[0]]

@@ -1,4 +1,4 @@
-"""What a statement means, in plain torch: each index is a tensor of its values, and broadcasting does the rest."""
+"""What a statement means, in plain torch: each index is a tensor of its values, and they broadcast."""
 
 import math
 from collections.abc import Callable, Mapping

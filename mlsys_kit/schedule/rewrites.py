@@ -76,8 +76,11 @@ def one_reduction_each(statement: Statement, extents: dict[str, int]) -> Iterato
 def share_passes(parts: Iterable[Part]) -> Iterator[Part]:
     """Reductions in a row over the same reads take one pass through memory.
 
-    `S[n] = sum(X[n, k])` and `Q[n] = sum(X[n, k]**2)` become `T[j, n] = sum(where(j == 0, X[n, k], X[n, k]**2))`,
-    `S[n] = T[0, n]` and `Q[n] = T[1, n]`. A register tile that spans j loads X once, and the `where` folds away.
+    `S[n] = sum(X[n, k])` and `Q[n] = sum(X[n, k]**2)` become
+
+        T[j, n] = sum(where(j == 0, X[n, k], X[n, k]**2));  S[n] = T[0, n];  Q[n] = T[1, n]
+
+    A register tile that spans j loads X once, and the `where` folds away.
     """
 
     def loops_and_reads(part: Part) -> object:

@@ -37,7 +37,7 @@ def search(
 def _genetic(
     schedules: list[Schedule], trial: Callable[[Schedule], Trial], rng: np.random.Generator
 ) -> Iterator[Trial]:
-    """The stand-in for Tensor Comprehensions. It knows nothing of the device, only how fast each schedule ran."""
+    """The stand-in for Tensor Comprehensions. It knows only how fast each schedule ran."""
     genes = _genes(schedules)
     speeds: dict[int, float] = {}
     population = rng.permutation(len(schedules))[:POPULATION].tolist()

@@ -15,6 +15,7 @@ class Schedule:
     registers: dict[str, int] = field(default_factory=dict)  # how much of that a thread holds at once
     order: tuple[str, ...] = ()  # the parallel loops, outermost first
     packed: tuple[int, ...] = ()  # which of the nest's operands a block first copies to fast memory
+    prefetched: tuple[int, ...] = ()  # CPU: which it asks for a block ahead; the output is numbered last
     split: int = 1  # the parts that the reduction is cut into, to run in parallel
     width: int = 1  # the elements in a vector
     vector: str | None = None  # CPU: the index along which vectors lie
@@ -40,6 +41,7 @@ class Schedule:
             parts += [f"registers {sizes(self.registers)}", f"{self.width} lanes along {self.vector}"]
             parts += [f"order {' '.join(self.order)}"] * (len(self.order) > 1)
             parts += [f"packs {' '.join(map(str, self.packed))}"] * bool(self.packed)
+            parts += [f"prefetches {' '.join(map(str, self.prefetched))}"] * bool(self.prefetched)
             parts += ["one thread"] * (self.threads == 1)
         return "; ".join(parts + [f"split {self.split}"] * (self.split > 1))
 

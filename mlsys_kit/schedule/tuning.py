@@ -44,9 +44,10 @@ def tune(
 ) -> Kernel:
     """The fastest kernel found for these inputs, which are given in order of first appearance and only read.
 
-    The "model" and "random" methods time `top_k` schedules of each statement; with the model, `top_k=1` times
-    nothing. "genetic" and "exhaustive" run to their end. All stop in time to keep to `seconds`, once they have
-    one kernel. The result is timed beside `against(*tensors)`, or beside `torch.einsum` where that is the same.
+    The "model" and "random" methods time `top_k` schedules of each statement; with the model, `top_k=1`
+    times nothing. "genetic" and "exhaustive" run to their end. All stop in time to keep to `seconds`, once
+    they have one kernel. The result is timed beside `against(*tensors)`, or beside `torch.einsum` where
+    that is the same.
     """
     start_s = time.perf_counter()
     if top_k < 1 or not seconds > 0 or method not in METHODS:
@@ -75,9 +76,9 @@ def tune(
     kernel = Kernel(Program(posed, tuple(steps)), entry.trials, inputs)
     searched = any(entry.trials) and not stored
     expected_s = sum(_best(trials).measured_s for trials in entry.trials if trials)
-    if searched and (rival := _einsum(op, posed)) and not against:
-        if time.perf_counter() + 10 * expected_s < start_s + seconds:
-            entry.time_s, entry.torch_s = _race(kernel, rival, inputs, expected_s)
+    has_time = time.perf_counter() + 10 * expected_s < start_s + seconds
+    if searched and has_time and not against and (rival := _einsum(op, posed)):
+        entry.time_s, entry.torch_s = _race(kernel, rival, inputs, expected_s)
     if searched and use_cache:
         cache.write("schedule", key, msgspec.msgpack.encode(entry))
     kernel.time_s, kernel.torch_s = (

@@ -139,6 +139,7 @@ class Case:
         plain = [n for n, operand in enumerate(nest.operands) if not operand.lookups and not operand.bounds]
         packed = tuple(number for number in plain if rng.random() < 0.5)
         order = tuple(rng.sample(nest.parallel, len(nest.parallel)))
+        ahead = tuple(n for n in (*plain, len(nest.operands)) if rng.random() < 0.3)
         return Schedule(
-            tiles, registers, order, packed, width=width, vector=vector, threads=rng.choice([1, 2])
+            tiles, registers, order, packed, ahead, width=width, vector=vector, threads=rng.choice([1, 2])
         )

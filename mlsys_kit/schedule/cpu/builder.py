@@ -89,8 +89,8 @@ class Builder:
                 total = self.emit(f"add i64 {term}, {total}") if total != 0 else term
         return total
 
-    def at_most(self, value: Int, limit: int) -> Int:
-        if isinstance(value, int):
+    def at_most(self, value: Int, limit: Int) -> Int:
+        if isinstance(value, int) and isinstance(limit, int):
             return min(value, limit)
         return self.call("i64", "llvm.smin.i64", ("i64", value), ("i64", limit))
 
@@ -112,15 +112,26 @@ class Builder:
 
     @contextlib.contextmanager
     def loop(
-        self, start: Int, stop: Int, carried: list[str] | None = None, kind: object = "i64"
+        self,
+        start: Int,
+        stop: Int,
+        carried: list[str] | None = None,
+        kind: object = "i64",
+        sure: bool = False,
     ) -> Iterator[Int]:
-        """`for i in range(start, stop)`. The body replaces the entries of `carried`, which are of one `kind`."""
+        """`for i in range(start, stop)`. The body replaces the entries of `carried`, all of one `kind`.
+
+        A loop that is `sure` to take a step gets no test before it, which spares LLVM a set of registers.
+        """
         if isinstance(start, int) and stop == start + 1:
             yield start
             return
         carried = [] if carried is None else carried
         body, after, before = f"loop{next(self._numbers)}", f"after{next(self._numbers)}", self._block
-        self.do(f"br i1 {self.emit(f'icmp slt i64 {start}, {stop}')}, label %{body}, label %{after}")
+        if sure := sure or (isinstance(start, int) and isinstance(stop, int) and start < stop):
+            self.do(f"br label %{body}")
+        else:
+            self.do(f"br i1 {self.emit(f'icmp slt i64 {start}, {stop}')}, label %{body}, label %{after}")
         self._start(body)
         initial, first_phi = list(carried), len(self.lines)
         index = self.emit(f"phi i64 [{start}, %{before}]")
@@ -131,8 +142,9 @@ class Builder:
             self.lines[line] += f", [{value}, %{last}]"
         self.do(f"br i1 {self.emit(f'icmp slt i64 {following}, {stop}')}, label %{body}, label %{after}")
         self._start(after)
-        ends = zip(initial, carried, strict=True)
-        carried[:] = [self.emit(f"phi {kind} [{old}, %{before}], [{new}, %{last}]") for old, new in ends]
+        if not sure:
+            ends = zip(initial, carried, strict=True)
+            carried[:] = [self.emit(f"phi {kind} [{old}, %{before}], [{new}, %{last}]") for old, new in ends]
 
     def _start(self, block: str) -> None:
         self.lines.append(f"{block}:")

@@ -4,10 +4,11 @@
         for each stretch of the reduction:
             pack the block's operands into scratch memory
             for each register tile of the block:
+                prefetch a share of what comes next
                 for each step of the stretch: update the tile's accumulators
                 add them to those of earlier stretches; after the last, apply the epilogue and store
 
-Every size and stride is a constant. Blocks and tiles all have one size: a ragged one moves back from the edge.
+Every size and stride is a constant. All blocks and tiles have one size: a ragged one moves back.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ import torch
 
 from mlsys_kit.hardware import llvm, threads
 from mlsys_kit.hardware.descriptions import Device
-from mlsys_kit.schedule.cpu import packing
+from mlsys_kit.schedule.cpu import packing, prefetch
 from mlsys_kit.schedule.cpu.builder import SCALARS, Builder, Int, Vector
 from mlsys_kit.schedule.cpu.maths import Maths
 from mlsys_kit.schedule.cpu.values import Values
@@ -102,14 +103,12 @@ class _Blocks:
         copies = {access: packing.packed(access, nest, schedule, n) for n, access in enumerate(copied)}
         self.copies = {access: copy for access, (copy, _) in copies.items()}
         self.scratch_sizes = {copy.tensor: size for copy, size in copies.values()}
+        self.tile_count = math.prod(ceil_div(self.block[index], self.tile[index]) for index in nest.parallel)
         if self.stretches > 1:
-            tiles = math.prod(ceil_div(self.block[index], self.tile[index]) for index in nest.parallel)
-            self.scratch_sizes["(partial)"] = tiles * len(self.cells) * self.result_kind.width
+            self.scratch_sizes["(partial)"] = self.tile_count * len(self.cells) * self.result_kind.width
 
         self.bases: dict[str, str] = {}  # where each tensor and each piece of scratch memory starts
-        self.pointers: dict[
-            str, str
-        ] = {}  # the same, with scratch moved so that the nest's indices address it
+        self.pointers: dict[str, str] = {}  # the same, with scratch moved so that the indices address it
         self.origin: dict[str, Int] = {}  # the block's corner
         self.skipped: dict[str, Int] = {}  # how far it moved back from the edge
 
@@ -119,20 +118,20 @@ class _Blocks:
             self.bases[name] = build.emit(f"load ptr, ptr {build.offset('ptr', '%tensors', number)}")
         memory = self._allocate() if self.scratch_sizes else None
         self.pointers = dict(self.bases)
-        # Some cores have adders apart from their multipliers. Combining keeps the adders busy, so the terms are
+        # Some cores have adders apart from their multipliers. Combining keeps the adders busy, so terms are
         # added on the multipliers, as a*1 + b. LLVM would undo that if it knew this value to be 1.
         always = build.emit("icmp sle i64 %begin, %end")
         self.one = build.splat(self.kind, build.emit(f"uitofp i1 {always} to {self.kind.scalar}"))
         operands = [access for access in self.copies if access != nest.output]
         held = ["null"] * len(operands)  # where each packed block came from
-        with build.loop("%begin", "%end", held, "ptr") as number:
-            self._locate(number, self.schedule.order)
+        with build.loop("%begin", "%end", held, "ptr", sure=True) as number:
+            self._move_to(number, self.schedule.order)
             with build.loop(0, self.stretches, held, "ptr") as stretch:
-                self._locate(stretch, nest.reduced)
+                self._move_to(stretch, nest.reduced)
                 for copy in self.copies.values():
                     self.pointers[copy.tensor] = self._corner(copy, -1)
                 held[:] = [self._pack(access, last) for access, last in zip(operands, held, strict=True)]
-                self._register_tiles(stretch)
+                self._register_tiles(stretch, self._coming(number, stretch))
             if nest.output in self.copies:
                 self._copy(self.copies[nest.output], nest.output, self._corner(nest.output))
         if memory:
@@ -151,21 +150,45 @@ class _Blocks:
             self.bases[name] = build.offset("i8", aligned, start)
         return memory
 
-    def _locate(self, number: Int, indices: tuple[str, ...]) -> None:
+    def _locate(self, number: Int, indices: tuple[str, ...]) -> tuple[dict[str, Int], dict[str, Int]]:
+        """The corner of the block or stretch of that number, and how far it moved back."""
         build = self.builder
+        origin: dict[str, Int] = {}
+        skipped: dict[str, Int] = {}
         for index in reversed(indices):
             number, digit = build.divmod(number, self.counts[index])
             extent, size = self.nest.extents[index], self.block[index]
             start = build.linear((digit, size))
-            self.origin[index], self.skipped[index] = start, 0
+            origin[index], skipped[index] = start, 0
             if extent % size:
-                self.origin[index] = build.at_most(start, extent - size)
-                self.skipped[index] = build.linear((start, 1), (self.origin[index], -1))
+                origin[index] = build.at_most(start, extent - size)
+                skipped[index] = build.linear((start, 1), (origin[index], -1))
+        return origin, skipped
+
+    def _move_to(self, number: Int, indices: tuple[str, ...]) -> None:
+        origin, skipped = self._locate(number, indices)
+        self.origin |= origin
+        self.skipped |= skipped
+
+    def _coming(self, number: Int, stretch: Int) -> list[tuple[Access, str, Int]]:
+        """Each prefetched tensor, its corner in the next stretch or block, and whether that has moved."""
+        if not self.schedule.prefetched:
+            return []
+        build, nest, coming = self.builder, self.nest, []
+        following = build.linear((number, self.stretches), (stretch, 1), (1, 1))
+        origin, _ = self._locate(following, (*self.schedule.order, *nest.reduced))
+        for access in ((*nest.operands, nest.output)[n] for n in self.schedule.prefetched):
+            now, then = (
+                build.linear(*((at[i], step) for i, step in access.offset.terms))
+                for at in (self.origin, origin)
+            )
+            start = build.linear((then, 1), (access.offset.constant, 1))
+            corner = build.offset(self.kind.scalar, self.bases[access.tensor], start)
+            coming.append((access, corner, build.differs(now, then)))
+        return coming
 
     def _corner(self, access: Access, sign: int = 1) -> str:
-        start = self.builder.linear(
-            *((self.origin[index], sign * step) for index, step in access.offset.terms)
-        )
+        start = self.builder.linear(*((self.origin[i], sign * step) for i, step in access.offset.terms))
         return self.builder.offset(self.kind.scalar, self.bases[access.tensor], start)
 
     def _pack(self, access: Access, last: str) -> str:
@@ -181,23 +204,21 @@ class _Blocks:
             self.builder, {**self.bases, tensor: corner}, source, target, self.block, self.kind.width
         )
 
-    def _register_tiles(self, stretch: Int) -> None:
+    def _register_tiles(self, stretch: Int, coming: list[tuple[Access, str, Int]]) -> None:
         build, nest = self.builder, self.nest
-        value, output = (
-            substitute(nest.value, dict(self.copies.items())),
-            self.copies.get(nest.output, nest.output),
-        )
+        value = substitute(nest.value, dict(self.copies.items()))
+        output = self.copies.get(nest.output, nest.output)
         with contextlib.ExitStack() as loops:
             position: dict[str, Int] = {}
             slot: Int = 0
             for index in self.schedule.order:
                 size, tile = self.block[index], self.tile[index]
-                skipped = (
-                    self.skipped[index] if output == nest.output else 0
-                )  # a staged block is copied whole
+                skipped = self.skipped[index] if output == nest.output else 0  # staged blocks are whole
                 number, start = packing.tile_loop(build, loops, size, tile, skipped)
                 position[index] = build.linear((self.origin[index], 1), (start, 1))
                 slot = build.linear((slot, ceil_div(size, tile)), (number, 1))
+            for access, corner, moved in coming:
+                prefetch.share(build, access, self.block, corner, slot, self.tile_count, moved)
             results = [""] * len(self.cells)
             if nest.reduction:
                 reduction = substitute(nest.reduction, dict(self.copies.items()))
@@ -221,7 +242,7 @@ class _Blocks:
             for index in reduction.indices:
                 if index != vector:
                     step = loops.enter_context(
-                        build.loop(self.skipped[index], self.block[index], totals, self.kind)
+                        build.loop(self.skipped[index], self.block[index], totals, self.kind, sure=True)
                     )
                     position = {**position, index: build.linear((self.origin[index], 1), (step, 1))}
             if across_lanes:
@@ -254,10 +275,8 @@ class _Blocks:
     def _update(
         self, reduction: Reduce, position: dict[str, Int], totals: list[str], cells: list[tuple[Box, int]]
     ) -> None:
-        values, body = (
-            Values(self.builder, self.pointers, position, self.schedule.vector, self.kind),
-            reduction.body,
-        )
+        values = Values(self.builder, self.pointers, position, self.schedule.vector, self.kind)
+        body = reduction.body
         if not self.nest.fuses_product:
             values.maths = Maths(self.builder, self.kind, self.one)
         for number, (cell, lanes) in enumerate(cells):

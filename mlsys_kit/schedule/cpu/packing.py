@@ -69,7 +69,8 @@ def tile_loop(
     A ragged last tile moves back to end at the edge. It repeats a little work, and needs no code of its own.
     """
     count = ceil_div(extent, tile)
-    number = loops.enter_context(builder.loop(builder.divmod(skipped, tile)[0] if count > 1 else 0, count))
+    first = builder.divmod(skipped, tile)[0] if count > 1 else 0
+    number = loops.enter_context(builder.loop(first, count, sure=True))
     start = builder.linear((number, tile))
     return number, builder.at_most(start, extent - tile) if extent % tile else start
 

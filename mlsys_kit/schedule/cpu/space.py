@@ -3,13 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from mlsys_kit.hardware.descriptions import Device
-from mlsys_kit.schedule.cpu import usage
+from mlsys_kit.schedule.cpu import prefetch, usage
 from mlsys_kit.schedule.cpu.values import MAX_SHUFFLED_STRIDE
 from mlsys_kit.schedule.expressions import Access
-from mlsys_kit.schedule.nest import Nest
+from mlsys_kit.schedule.nest import Nest, footprint
 from mlsys_kit.schedule.space import Schedule, Space, ceil_div, even, fill, next_power_of_two, unconstrained
 
 TILES_KEPT = 6  # for each vector index
@@ -106,15 +105,16 @@ def _register_tiles(nest: Nest, vector: str | None, device: Device) -> Iterator[
             shapes += [{index: even(nest.extents[index], max(size, 1))} for size in sizes]
         for first, second in itertools.permutations([index for index in rows if _shared(nest, index)], 2):
             for size in (3, 4) if vector in nest.reduced else (nest.extents[first],):
-                if (rest := (room - (size if vector in nest.reduced else 0)) // size) > 1:
-                    shapes.append(
-                        {first: even(nest.extents[first], size), second: even(nest.extents[second], rest)}
-                    )
+                for rest in range(max(room // size - 1, 2), room // size + 1):
+                    shapes.append({i: even(nest.extents[i], n) for i, n in ((first, size), (second, rest))})
         for shape in dict.fromkeys(
             tuple(sorted((i, n) for i, n in shape.items() if n > 1)) for shape in shapes
         ):
-            registers = {**dict(shape), vector: min(vectors * width, extent)}
-            yield Schedule({}, registers, vector=vector, width=width)
+            tile = Schedule(
+                {}, {**dict(shape), vector: min(vectors * width, extent)}, vector=vector, width=width
+            )
+            if not shape or usage.registers_needed(nest, tile) <= device.registers:
+                yield tile
 
 
 def _blockings(nest: Nest, tile: Schedule, device: Device) -> Iterator[Schedule]:
@@ -126,18 +126,42 @@ def _blockings(nest: Nest, tile: Schedule, device: Device) -> Iterator[Schedule]
     thread_counts = (
         {1} if work_s < THREADS_PAY_FROM_S else {device.units} if work_s > 30e-6 else {1, device.units}
     )
-    orders = _orders(nest, tile)
+    orders, stretches = _orders(nest, tile), _stretches(nest, tile)
+    tensors = enumerate((*nest.operands, nest.output))
+    large = {
+        n: a
+        for n, a in tensors
+        if prefetch.possible(a) and _bytes(a, nest.extents) > device.l2_bytes * device.units
+    }
     for packed, threads in itertools.product(_packings(nest, tile), sorted(thread_counts)):
         seen = set()
-        for block, stretch in itertools.product(_blocks(nest, tile, packed, threads), _stretches(nest, tile)):
+        for block, stretch in itertools.product(_blocks(nest, tile, packed, threads), stretches):
+            box = block | stretch
+            ahead = tuple(n for n, access in large.items() if _bytes(access, box) <= device.l2_bytes / 4)
             for order in orders:
                 # Orders that differ only in loops of one step are the same schedule.
                 inside = tuple(index for index in order if block[index] > tile.registers.get(index, 1))
                 outside = tuple(index for index in order if block[index] < nest.extents[index])
-                key = (*block.values(), *stretch.values(), inside, outside)
+                key = (*box.values(), inside, outside)
                 if key not in seen:
                     seen.add(key)
-                    yield replace(tile, tiles=block | stretch, order=order, packed=packed, threads=threads)
+                    for prefetched in dict.fromkeys([ahead, ()]):
+                        yield Schedule(
+                            box,
+                            tile.registers,
+                            order,
+                            packed,
+                            prefetched,
+                            1,
+                            tile.width,
+                            tile.vector,
+                            threads,
+                        )
+
+
+def _bytes(access: Access, box: dict[str, int]) -> int:
+    runs, run_bytes, _ = footprint(access, box)
+    return runs * run_bytes
 
 
 def _by_stride(access: Access, indices: tuple[str, ...]) -> list[str]:
@@ -157,7 +181,7 @@ def _orders(nest: Nest, tile: Schedule) -> list[tuple[str, ...]]:
 
 
 def _packings(nest: Nest, tile: Schedule) -> list[tuple[int, ...]]:
-    """Operands that cannot be loaded as vectors; then also the vector operands that are reused; then the rest."""
+    """Operands that cannot be loaded as vectors; then also vector operands that are reused; then the rest."""
     stages: list[list[int]] = [[], [], []]
     for number, operand in enumerate(nest.operands):
         step = operand.offset[tile.vector]
@@ -208,6 +232,14 @@ def _stretches(nest: Nest, tile: Schedule) -> list[dict[str, int]]:
     reuses = any(_shared(nest, index) for index in nest.parallel)
     depths = [MAX_CHAIN * step] if not reuses else [1024, 4096] if step > 1 else [192, 512, 1536]
     boxes = [fill(nest, loops, depth) for depth in depths]
+    for index in loops[:-1] if reuses else []:
+        if any(operand.offset[index] == 1 for operand in nest.operands):  # so it needs whole cache lines too
+            lines = even(nest.extents[index], 2 * tile.width)
+            others = [other for other in loops if other != index]
+            boxes = [
+                fill(nest, others, depth // lines) | {index: lines} if box[index] < lines else box
+                for box, depth in zip(boxes, depths, strict=True)
+            ]
     if step > 1:
         for box in boxes:
             box[loops[-1]] = min(ceil_div(box[loops[-1]], step) * step, nest.extents[loops[-1]])

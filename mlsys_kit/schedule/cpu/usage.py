@@ -4,14 +4,16 @@ import functools
 import math
 
 from mlsys_kit.hardware.descriptions import Device
+from mlsys_kit.schedule.cpu import prefetch
 from mlsys_kit.schedule.cpu.packing import stages_output
+from mlsys_kit.schedule.cpu.prefetch import LINE_BYTES
 from mlsys_kit.schedule.cpu.values import MAX_SHUFFLED_STRIDE
 from mlsys_kit.schedule.expressions import Access
 from mlsys_kit.schedule.model import Usage
 from mlsys_kit.schedule.nest import Box, Nest, footprint
 from mlsys_kit.schedule.space import Schedule, ceil_div
 
-LINE_BYTES, PAGE_BYTES = 64, 4096
+PAGE_BYTES = 4096
 
 LATENCY_CYCLES = 4.0  # from one update of an accumulator to the next
 LOAD_CYCLES = 0.5
@@ -27,6 +29,11 @@ COPY_CYCLES = 1.5  # for each vector
 TRANSPOSE_CYCLES = 3.5
 L2_BYTES_PER_CYCLE = 32.0
 RUN_BYTES = 128.0  # what it costs to start a run in memory that the prefetcher has not met
+L2_RUN_BYTES = 16.0
+PREFETCH_CYCLES = 2.0
+UNALIGNED_STORE_CYCLES = 2.0
+PARTIAL_CYCLES = 1.0
+MEMORY_WAIT = 0.3
 WRITE_FACTOR = 1.5
 CACHE_SHARE = 0.8
 THREADS_S = 2e-6
@@ -42,6 +49,13 @@ def scratch_bytes(nest: Nest, schedule: Schedule) -> int:
         stages_output(nest, schedule) + any(schedule.tiles[i] < nest.extents[i] for i in nest.reduced)
     )
     return sum(_points(access, schedule.tiles) for access in held) * nest.output.dtype.itemsize
+
+
+def registers_needed(nest: Nest, tile: Schedule) -> int:
+    """The accumulators, the loads that are kept while the longest side goes by, and temporaries."""
+    cells = _cells(tile)
+    kept = sorted(_points(operand, cells) for operand in nest.operands)[:-1]
+    return math.prod(cells.values()) + sum(kept) + (1 if nest.fuses_product and nest.costs[0] == 1 else 3)
 
 
 def tile_cycles_per_point(nest: Nest, tile: Schedule, device: Device) -> float:
@@ -70,6 +84,13 @@ def usage(nest: Nest, schedule: Schedule, device: Device) -> Usage:
         size, moved_back = tile.get(index, 1), counts[index] * block[index] - nest.extents[index]
         return counts[index] * ceil_div(block[index], size) - (0 if staged else moved_back // size)
 
+    def moves(access: Access) -> int:
+        """A block of a tensor stays the same until a loop that it depends on takes a step."""
+        loops = [index for index in (*schedule.order, *nest.reduced) if counts[index] > 1]
+        while loops and loops[-1] not in access.indices:
+            loops.pop()
+        return max(math.prod(counts[index] for index in loops), min(schedule.threads, blocks))
+
     tiles = math.prod(map(tiles_along, nest.parallel))
     steps = tiles * math.prod(ceil_div(nest.extents[index], tile.get(index, 1)) for index in nest.reduced)
     results = math.prod(count for index, count in cells.items() if index in nest.parallel)
@@ -79,24 +100,22 @@ def usage(nest: Nest, schedule: Schedule, device: Device) -> Usage:
     lanes = device.lanes if nest.output.dtype.itemsize == 4 else device.float64_lanes
 
     setup = blocks * stretches * BLOCK_CYCLES + tiles * stretches * _tile_cycles(nest, schedule, cells)
+    setup += tiles * (stretches - 1) * results * PARTIAL_CYCLES
     if len(nest.reduced) > 1:
         innermost = schedule.vector if schedule.vector in nest.reduced else nest.reduced[-1]
         setup += LOOP_CYCLES * steps / ceil_div(block[innermost], tile.get(innermost, 1))
     for number in schedule.packed:
-        operand = nest.operands[number]
-        # A packed block is kept until a loop that it depends on takes a step.
-        loops = [index for index in (*schedule.order, *nest.reduced) if counts[index] > 1]
-        while loops and loops[-1] not in operand.indices:
-            loops.pop()
-        packs = max(math.prod(counts[index] for index in loops), min(schedule.threads, blocks))
-        setup += packs * _copy_cycles(operand, schedule)
+        setup += moves(nest.operands[number]) * _copy_cycles(nest.operands[number], schedule)
+    for access in ((*nest.operands, nest.output)[number] for number in schedule.prefetched):
+        lines = math.prod(count for _, count in prefetch.lines(access, block))
+        setup += moves(access) * lines * PREFETCH_CYCLES + tiles * stretches * LOOP_CYCLES
     if staged:
         setup += blocks * _copy_cycles(nest.output, schedule)
 
     copied = (*schedule.packed, len(nest.operands)) if staged else schedule.packed
     boxes = _boxes(nest, schedule)
-    from_l2 = _misses(nest, boxes, device.l1_bytes, copied, block, 0.0)
-    from_memory = _misses(nest, boxes, device.l2_bytes, (), block, RUN_BYTES)
+    from_l2 = _misses(nest, boxes, device.l1_bytes, copied, L2_RUN_BYTES, ())
+    from_memory = _misses(nest, boxes, device.l2_bytes, (), RUN_BYTES, schedule.prefetched)
     if (
         sum(_touched(nest, tuple(nest.extents.values()))[0])
         <= CACHE_SHARE * device.l2_bytes * schedule.threads
@@ -104,12 +123,14 @@ def usage(nest: Nest, schedule: Schedule, device: Device) -> Usage:
         from_memory = [0.0] * len(from_memory)  # it is all still there from the last call
     from_memory[-1] *= WRITE_FACTOR
     memory_bytes_per_cycle = device.memory_bytes_per_s / device.units / device.clock_hz
-    # A copy waits for its data, with no arithmetic to do meanwhile.
-    waited = sum(from_memory[number] for number in copied)
+    # Unless it was prefetched, a copy waits for all its data, and arithmetic for some.
+    late = [number for number in range(len(from_memory)) if number not in schedule.prefetched]
+    waited = sum(from_memory[number] * (1 if number in copied else MEMORY_WAIT) for number in late)
     traffic = (
         steps * load_cycles,
         sum(from_l2) / L2_BYTES_PER_CYCLE,
-        (sum(from_memory) - waited) / memory_bytes_per_cycle,
+        sum(size for number, size in enumerate(from_memory) if number not in copied or number not in late)
+        / memory_bytes_per_cycle,
     )
     issued = steps * step_cycles + _arithmetic_cycles(tiles * results * per_result, device)
     chain_cycles = steps * LATENCY_CYCLES * bool(nest.reduction)
@@ -138,6 +159,14 @@ def _arithmetic_cycles(vector_operations: int, device: Device) -> float:
     return vector_operations * device.vector_bytes / (4 * device.lanes)
 
 
+def _aligned(access: Access, tile: Schedule) -> bool:
+    """Whether its vectors keep within cache lines."""
+    return all(
+        (tile.registers[index] if index == tile.vector else step) % tile.width == 0
+        for index, step in access.offset.terms
+    )
+
+
 def _load_cycles(nest: Nest, tile: Schedule, packed: tuple[int, ...], cells: Box) -> float:
     """For one step of one register tile."""
     total = STEP_CYCLES
@@ -146,10 +175,7 @@ def _load_cycles(nest: Nest, tile: Schedule, packed: tuple[int, ...], cells: Box
         if tile.vector not in operand.indices or number in packed:
             each = LOAD_CYCLES
         elif stride == 1:
-            aligned = all(
-                step % tile.width == 0 for index, step in operand.offset.terms if index != tile.vector
-            )
-            each = LOAD_CYCLES if aligned else UNALIGNED_LOAD_CYCLES
+            each = LOAD_CYCLES if _aligned(operand, tile) else UNALIGNED_LOAD_CYCLES
         elif 1 < stride <= MAX_SHUFFLED_STRIDE:
             each = UNALIGNED_LOAD_CYCLES * stride
         else:
@@ -166,7 +192,12 @@ def _tile_cycles(nest: Nest, tile: Schedule, cells: Box) -> float:
     gathers = sum(_points(read, cells) for read in nest.epilogue_reads if read.offset[tile.vector] > 1)
     return (
         TILE_CYCLES * bool(nest.reduction)
-        + results * STORE_CYCLES
+        + results
+        * (
+            STORE_CYCLES
+            if stages_output(nest, tile) or _aligned(nest.output, tile)
+            else UNALIGNED_STORE_CYCLES
+        )
         + gathers * GATHER_CYCLES_PER_LANE * tile.width
     )
 
@@ -200,7 +231,7 @@ def _boxes(nest: Nest, schedule: Schedule) -> list[tuple[int, ...]]:
 
 @functools.lru_cache(4096)
 def _touched(nest: Nest, sizes: tuple[int, ...]) -> tuple[list[int], list[int], list[int], list[int], float]:
-    """For each operand and the output: the bytes in a box, its runs, the cache it takes, and its packed bytes."""
+    """For each tensor: the bytes in a box, its runs, the cache it takes, and its packed bytes."""
     box = dict(zip(nest.extents, sizes, strict=True))
     moved, runs, occupied, dense = [], [], [], []
     for access in (*nest.operands, nest.output):
@@ -219,13 +250,13 @@ def _misses(
     boxes: list[tuple[int, ...]],
     cache_bytes: int,
     copied: tuple[int, ...],
-    block: Box,
     run_bytes: float,
+    prefetched: tuple[int, ...],
 ) -> list[float]:
     """The bytes of each tensor that come into a cache.
 
-    If one turn of a loop fits, the next turn finds what they share. So in the first box that does not fit, each
-    byte still comes in only once; but from one such box to the next, nothing is kept.
+    If one turn of a loop fits, the next turn finds what they share. So in the first box that does not fit,
+    each byte still comes in only once; but from one such box to the next, nothing is kept.
     """
     for box in boxes:
         moved, runs, occupied, dense, repeats = _touched(nest, box)
@@ -235,5 +266,6 @@ def _misses(
         ):
             break
     return [
-        repeats * (dense[n] if n in copied else size + runs[n] * run_bytes) for n, size in enumerate(moved)
+        repeats * (dense[n] if n in copied else size + runs[n] * run_bytes * (n not in prefetched))
+        for n, size in enumerate(moved)
     ]

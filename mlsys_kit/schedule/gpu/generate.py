@@ -180,7 +180,8 @@ class _Kernel:
             else:
                 address, mask = self.address(node, axes)
                 floating = node.dtype.is_floating_point
-                text = f"tl.load({address}{f', {mask}, {_number(node.fill) if floating else 0}' if mask else ''})"
+                masking = f", {mask}, {_number(node.fill) if floating else 0}" if mask else ""
+                text = f"tl.load({address}{masking})"
                 wanted = self.dtype if floating else "tl.int64"
                 text += f".to({wanted})" * (wanted != _type(node.dtype))
             self.known[node, axes] = f"v{len(self.lines)}"

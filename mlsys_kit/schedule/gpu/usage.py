@@ -1,4 +1,4 @@
-"""What a schedule asks of a multiprocessor. It describes any tiled kernel, not only those that we generate."""
+"""What a schedule asks of a multiprocessor. It describes any tiled kernel, not only ours."""
 
 import math
 
