@@ -1,0 +1,277 @@
+"""The oracle is always the unplaced model."""
+
+import copy
+import random
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from mlsys_kit import placement
+from mlsys_kit.placement.graph import tensors, trace
+from mlsys_kit.placement.replay import Replay
+from mlsys_kit.workloads.translation import NMT, Transformer
+from mlsys_kit.workloads.vision import Branches, conv
+
+CORES = ["cpu:0", "cpu:1", "cpu:2"]
+TEAMS = [
+    pytest.param(CORES, id="cores"),
+    pytest.param(["cpu:0", "gpu:0"], id="cpu and gpu", marks=pytest.mark.gpu),
+    pytest.param(["gpu:0/stream:0", "gpu:0/stream:1"], id="streams", marks=pytest.mark.gpu),
+]
+
+
+class Model(nn.Module):
+    def __init__(self, body, **members):
+        super().__init__()
+        self.body = body
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args, **kwargs):
+        return self.body(self, *args, **kwargs)
+
+
+def linear():
+    return nn.Linear(4, 4)
+
+
+def weight():
+    return nn.Parameter(torch.randn(4, 4))
+
+
+def rows(count=6):
+    return torch.randn(count, 4, requires_grad=True)
+
+
+def tied():
+    model = Model(lambda m, x: m.layer10(m.layer1(x).tanh()), layer1=linear(), layer10=linear())
+    model.layer10.weight = model.layer1.weight
+    return model
+
+
+def masked(m, x):
+    a, b = m.f(x), m.g(x)
+    a[x > 0] = b[x > 0]
+    return a
+
+
+def through_a_view(m, x):
+    a = m.f(x)
+    before, view = a + 1, a[:, :2]
+    view.mul_(m.g(x)[:, :2].detach())
+    return a + before
+
+
+def without_gradient(m, x):
+    with torch.no_grad():
+        scale = m.g(x).abs() + torch.ones(4)
+    return m.f(x) * scale
+
+
+def with_example(model, **sizes):
+    return model, model.example(**sizes)
+
+
+CASES = {
+    "residual": lambda: Model(lambda m, x: x + m.f(x).relu(), f=linear()),
+    "tied": tied,
+    "root parameter": lambda: Model(lambda m, x: m.g(m.f(x @ m.w) @ m.w), f=linear(), g=linear(), w=weight()),
+    "x @ w @ w": lambda: Model(lambda m, x: x @ m.w @ m.w, w=weight()),
+    "mask": lambda: Model(masked, f=linear(), g=linear()),
+    "view": lambda: Model(through_a_view, f=linear(), g=linear()),
+    "ones": lambda: Model(lambda m, x: m.f(x)[:2, :2] + torch.ones(2, 2) + torch.tensor(3.0), f=linear()),
+    "no_grad": lambda: Model(without_gradient, f=linear(), g=linear()),
+    "batch norm": lambda: nn.Sequential(linear(), nn.BatchNorm1d(4), nn.ReLU(inplace=True), linear()),
+    "structure": lambda: Model(
+        lambda m, x: {"a": (m.f(x).max(1), None), "x": x, "n": 3}, f=linear(), unused=linear()
+    ),
+    "lstm": lambda: nn.LSTM(4, 4),
+    "nmt": lambda: with_example(NMT(2, 8, 11), batch=2, steps=3),
+    "transformer": lambda: with_example(Transformer(1, 8, 11), batch=2, steps=3),
+    "branches": lambda: (Branches([conv(3, 2), conv(3, 2, 3)]), (torch.randn(2, 3, 5, 5),)),
+}
+
+
+def scattered(model, args, team, seed):
+    rng = random.Random(seed)
+    return {name: rng.choice(team) for name in trace(model, args, {}).ops}
+
+
+def step(model, args):
+    model.zero_grad()
+    args = copy.deepcopy(args)
+    outputs = tensors(model(*args))
+    sum(x.square().sum() for x in outputs if x.requires_grad).backward()
+    gradients = {name: p.grad for name, p in model.named_parameters()}
+    return outputs, gradients, [x.grad for x in args], dict(model.named_buffers())
+
+
+def same(got, expected):
+    assert_close(got, expected, check_device=False, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.mark.parametrize("team", TEAMS)
+@pytest.mark.parametrize("case", CASES)
+def test_outputs_gradients_and_buffers_are_the_models(case, team):
+    made = CASES[case]()
+    original, args = made if isinstance(made, tuple) else (made, (rows(),))
+    for seed in range(3):
+        plain, model = copy.deepcopy(original), copy.deepcopy(original)
+        placed = placement.apply(model, scattered(model, args, team, seed))
+        for _ in range(2):
+            same(step(placed, args), step(plain, args))
+        with torch.inference_mode():
+            same(tensors(placed(*args)), tensors(plain(*args)))
+
+
+@pytest.mark.parametrize("team", TEAMS)
+def test_a_training_script_works_unchanged(team):
+    model = nn.Sequential(tied(), nn.BatchNorm1d(4), linear())
+    plain, batches = copy.deepcopy(model), [rows(n) for n in (6, 6, 6, 6, 3)]
+    parameters = list(model.parameters())
+    placed = placement.apply(model, scattered(model, (batches[0],), team, 0))
+    assert all(a is b for a, b in zip(placed.parameters(), parameters, strict=True))
+    assert model[0].layer1.weight is model[0].layer10.weight
+    for module in (placed, plain):
+        optimizer = torch.optim.SGD(module.parameters(), 0.01, momentum=0.9)
+        for x in batches:
+            step(module, (x,))
+            optimizer.step()
+    same(placed.state_dict(), plain.state_dict())
+    twin = copy.deepcopy(placed.eval())
+    expected = plain.eval()(batches[0])
+    same(placed(batches[0]), expected)
+    placed.load_state_dict({name: torch.ones_like(x) for name, x in plain.state_dict().items()})
+    same(twin(batches[0]), expected)
+    assert not torch.allclose(placed(batches[0]), expected)
+
+
+def test_dropout_draws_what_the_model_would():
+    model = Model(lambda m, x: m.drop(m.f(x)) + m.drop(x) * m.drop(x), f=linear(), drop=nn.Dropout())
+    x, results = rows(50), []
+    for module in (copy.deepcopy(model), placement.apply(model, scattered(model, (x,), CORES, 1))):
+        torch.manual_seed(1)
+        results.append(step(module, (x,)))
+    same(*results)
+
+
+def test_an_input_written_in_place_is_written_for_the_caller():
+    model = Model(lambda m, x, scale=1: m.f(x.mul_(scale)), f=linear())
+    x = torch.ones(2, 4)
+    placed = placement.apply(model, scattered(model, (x,), CORES, 0))
+    for scale in (2, 3):
+        same(placed(x, scale=scale), model.f(x))
+    assert x.eq(6).all()
+
+
+def test_a_changed_setting_is_not_ignored():
+    model = Model(lambda m, x: m.f(x) * m.temperature, f=linear(), temperature=1.0)
+    x = rows()
+    placed = placement.apply(model, scattered(model, (x,), CORES, 0))
+    placed(x)
+    model.temperature = 2.0
+    same(placed(x), model(x))
+    placed.temperature = 3.0
+    same(placed(x), 3 * model.f(x))
+    model.f.register_forward_hook(lambda _module, _args, output: -output)
+    same(placed(x), model(x))
+
+
+meeting = threading.Barrier(2, timeout=30)
+
+
+@torch.library.custom_op("mlsys_kit_tests::meet", mutates_args=())
+def meet(x: torch.Tensor) -> torch.Tensor:
+    meeting.wait()
+    return x.clone()
+
+
+meet.register_fake(torch.empty_like)
+meet.register_autograd(lambda _, gradient: meet(gradient))
+
+
+def test_devices_work_at_the_same_time_in_both_directions():
+    x = rows()
+    placed = placement.apply(Model(lambda _, x: meet(x) + meet(x)), {"meet": "cpu:0", "meet#2": "cpu:1"})
+    placed(x).sum().backward()
+    assert x.grad.eq(2).all()
+
+
+def test_an_error_on_one_device_reaches_the_caller_and_the_model_survives():
+    model = nn.Sequential(nn.Embedding(5, 4), linear())
+    placed = placement.apply(model, {"0.embedding": "cpu:0", "1.linear": "cpu:1"})
+    with pytest.raises(IndexError):
+        placed(torch.tensor([9]))
+    same(placed(torch.tensor([1])), model(torch.tensor([1])))
+
+
+def test_what_would_be_silently_wrong_is_refused():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 1)
+        backward = staticmethod(lambda _, gradient: -gradient)
+
+    with pytest.raises(ValueError, match="backward of Reversed"):
+        placement.apply(Model(lambda _, x: Reversed.apply(x)), {"mul": "cpu:0"})(rows())
+    placed, x = placement.apply(linear(), {"linear": "cpu:0"}), rows()
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.grad(placed(x).sum(), x, create_graph=True)
+    hooked = nn.Sequential(linear())
+    hooked[0].register_full_backward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="hook"):
+        placement.apply(hooked, {"0.linear": "cpu:0"})(x)
+    counting = Model(lambda m, x: setattr(m, "calls", m.calls + 1) or x * m.calls, calls=0)
+    with pytest.raises(ValueError, match="changes calls"):
+        placement.apply(counting, {"mul": "cpu:0"})(x)
+    with pytest.raises(ValueError, match="another model"):
+        placement.apply(linear(), {"conv2d": "cpu:0"})(x)
+    with pytest.raises(ValueError, match="Unknown device 'tpu'"):
+        placement.apply(linear(), {"linear": "tpu"})
+
+
+def rerun(work, _device):
+    """Stands in for a CUDA graph: every replay fills the tensors of the recording."""
+    recorded = work()
+
+    def replay():
+        for old, new in zip(recorded, work(), strict=True):
+            if old is not None:
+                old.data.copy_(new)
+
+    return recorded, replay
+
+
+def test_replayed_graphs_keep_results_apart_and_warm_up_without_a_trace():
+    model = CASES["batch norm"]()
+    plain, first, second = copy.deepcopy(model), rows(), rows()
+    placed = placement.apply(model, scattered(model, (first,), CORES, 0))
+    same(step(placed, (first,)), step(plain, (first,)))
+    ((run, _),) = placed._runs.values()
+    run.record = rerun
+    for x in (first, second):
+        same(step(placed, (x,)), step(plain, (x,)))
+    assert [type(replay) for replay in run.replays.values()] == [Replay]
+    for module in (placed, plain):  # two calls before one backward pass
+        module.zero_grad()
+        (module(first) * module(second)).sum().backward()
+    same([p.grad for p in placed.parameters()], [p.grad for p in plain.parameters()])
+
+
+@pytest.mark.gpu
+def test_streams_run_inside_a_cuda_graph():
+    model, (x,) = CASES["branches"]()
+    model, x = model.cuda().eval(), x.cuda()
+    problem = placement.capture(model, (x,), devices=["gpu:0/stream:0", "gpu:0/stream:1"])
+    placed = placement.apply(model, problem.by_module({"": "gpu:0/stream:0", "1": "gpu:0/stream:1"}))
+    with torch.no_grad():
+        same(placed(x), model(x))
+    assert placed.explain().startswith("Runs inside a CUDA graph.")
