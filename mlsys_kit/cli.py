@@ -56,12 +56,12 @@ def report(
 
     try:
         profile, earlier = load(path), load(against) if against else None
+        for target in filter(None, (html, csv, perfetto)):
+            if target.exists() and any(map(target.samefile, profile.files + (earlier or profile).files)):
+                raise ValueError(f"{target} is being read; write to another file")
         typer.echo(profile.banner())
         if earlier:
             typer.echo(f"\n{banner.changes(compare(earlier, profile))}")
-        for target in filter(None, (html, csv, perfetto)):
-            if target.resolve() in (path.resolve(), against and against.resolve()):
-                raise ValueError(f"{target} is being read; write to another file")
         if html:
             export.write_text(html, profile.html(earlier))
         if csv:

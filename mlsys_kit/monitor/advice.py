@@ -35,6 +35,8 @@ def advise(profile: Profile) -> pd.DataFrame:
     wall_s = ranks.wall_s.max()
     for fault, fix in FIXES.items():
         if fault == "straggler":
+            if len({log.ending for log in profile.logs}) > 1:
+                continue  # a rank that died has waited least, but only because its log is shorter
             # The rank that waits least is the one waited for. With even work, all would wait as little.
             rank, saving_s = ranks.comm_wait_s.idxmin(), ranks.comm_wait_s.mean() - ranks.comm_wait_s.min()
         else:

@@ -25,6 +25,7 @@ class Kind(enum.IntEnum):
 NONE = -1  # no stream, no partner
 OVERFLOW = "(overflow)"
 FIRST_BATCH = "DataLoader, first batch"
+LONGEST_PATH = 1000  # characters; deeper regions are booked to the one around them
 
 EVENT = np.dtype(
     [
@@ -88,6 +89,8 @@ class Names(dict[str, int]):
         return self.get(text, 1)
 
     def path(self, outer: int, name: str) -> int:
+        if len(self.texts[outer]) > LONGEST_PATH:  # or a deep recursion would fill memory with its paths
+            return outer
         return self[f"{self.texts[outer]}/{name}" if outer else name]
 
     def contain(self, numbers: np.ndarray, word: str) -> np.ndarray:
@@ -103,8 +106,8 @@ def outermost(events: np.ndarray) -> np.ndarray:
     return events.compress(keep)
 
 
-def book(calls: np.ndarray, regions: np.ndarray, ops: np.ndarray) -> None:
-    """Fill in the region and the site of `calls` that know only their thread and time.
+def book(events: np.ndarray, regions: np.ndarray, ops: np.ndarray) -> None:
+    """Fill in the region and the site of the host's calls, which know only their thread and time.
 
     Autograd launches the backward pass from threads of its own. So a call outside its own thread's regions
     takes the region of the main thread, which is the one that spends longest in regions.
@@ -113,17 +116,19 @@ def book(calls: np.ndarray, regions: np.ndarray, ops: np.ndarray) -> None:
     main = (
         threads[np.bincount(places, regions["end_ns"] - regions["start_ns"]).argmax()] if len(threads) else 0
     )
-    for thread in np.unique(calls["thread"]):
-        own = calls["thread"] == thread
-        times_ns = calls["start_ns"][own]
+    calls = (events["kind"] != Kind.REGION) & (events["kind"] < Kind.KERNEL)
+    callers = events["thread"].copy()
+    for thread in np.unique(callers[calls]):
+        own = np.flatnonzero(calls & (callers == thread))
+        times_ns = events["start_ns"][own]
         path = _path_at(regions.compress(regions["thread"] == thread), times_ns)
         if thread != main:
             path = np.where(path, path, _path_at(regions.compress(regions["thread"] == main), times_ns))
-        calls["region"][own] = path
+        events["region"][own] = path
         outer = outermost(ops.compress(ops["thread"] == thread))
         if len(outer):
             at = np.searchsorted(outer["start_ns"], times_ns, "right") - 1
-            calls["site"][own] = np.where((at >= 0) & (times_ns < outer["end_ns"][at]), outer["site"][at], 0)
+            events["site"][own] = np.where((at >= 0) & (times_ns < outer["end_ns"][at]), outer["site"][at], 0)
 
 
 def _path_at(regions: np.ndarray, times_ns: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ import pandas as pd
 from mlsys_kit.hardware.files import write_atomically
 from mlsys_kit.monitor import banner
 from mlsys_kit.monitor.events import NONE
-from mlsys_kit.monitor.log import write_json
+from mlsys_kit.monitor.log import TIMELINE_FORMAT, write_json
 
 if TYPE_CHECKING:
     from mlsys_kit.monitor.profile import Profile
@@ -51,7 +51,7 @@ def write_perfetto(path: Path, timeline: pd.DataFrame) -> None:
     for (rank, track), number in tracks.items():
         for what, name in (("process_name", f"rank {rank}"), ("thread_name", track)):
             records.append({"ph": "M", "name": what, "pid": rank, "tid": number, "args": {"name": name}})
-    write_json(path, {"traceEvents": records})
+    write_json(path, {"traceEvents": records, "format": TIMELINE_FORMAT})
 
 
 def page(profile: Profile, comparison: pd.DataFrame | None) -> str:

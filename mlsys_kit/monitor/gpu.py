@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import re
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -22,7 +21,7 @@ from mlsys_kit.monitor.events import (
     outermost,
 )
 from mlsys_kit.monitor.hooks import repeat
-from mlsys_kit.monitor.recorder import Recorder
+from mlsys_kit.monitor.recorder import Recorder, epoch_ns
 
 POLL_S = 0.2
 WINDOW = 1 << 15  # a launch queue holds about a thousand kernels, and a buffer a few thousand records
@@ -106,7 +105,7 @@ class Collector:
         events = joined(
             blank(), *(decode(records, recorder.names, self.cupti) for records in self.cupti.records())
         )
-        shift_ns = np.where(events["start_ns"] > 0, time.time_ns() - time.perf_counter_ns(), 0)
+        shift_ns = np.where(events["start_ns"] > 0, epoch_ns(), 0)
         events["start_ns"] -= shift_ns
         events["end_ns"] -= shift_ns
         calls = of_kind(events, Kind.API, Kind.SYNC)

@@ -14,6 +14,7 @@ from mlsys_kit.monitor.table import Row
 
 FORMAT: Final = "mlsys-kit monitor log"
 VERSION: Final = 1
+TIMELINE_FORMAT: Final = "mlsys-kit monitor timeline"  # marks our files for Perfetto, which are no traces
 FINISHED, RUNNING = "finished", "running"
 MAX_RANKS = 1 << 20
 
@@ -54,7 +55,7 @@ class RankLog(msgspec.Struct, kw_only=True):
 
 def write_json(path: Path, document: object) -> None:
     content = msgspec.json.encode(document)
-    write_atomically(path, gzip.compress(content, 3) if path.suffix == ".gz" else content)
+    write_atomically(path, gzip.compress(content, 3) if path.suffix.lower() == ".gz" else content)
 
 
 def write_logs(path: Path, logs: list[RankLog]) -> None:

@@ -28,8 +28,8 @@ _LOSSES = {
 
 
 class Profile:
-    def __init__(self, logs: Iterable[RankLog]) -> None:
-        self.logs = sorted(logs, key=lambda log: log.rank)
+    def __init__(self, logs: Iterable[RankLog], files: Iterable[Path] = ()) -> None:
+        self.logs, self.files = sorted(logs, key=lambda log: log.rank), sorted(files)
         if not self.logs:
             raise ValueError("A profile needs the log of at least one rank")
         if len({log.rank for log in self.logs}) < len(self.logs):
@@ -169,7 +169,7 @@ class Profile:
 
 def load(path: str | os.PathLike[str], timeline: int = 200_000) -> Profile:
     """Our logs or PyTorch profiler traces: one file, or a folder. Of a trace, the last `timeline` events are kept."""
-    return Profile(reading.read(Path(path).expanduser(), timeline))
+    return Profile(*reading.read(Path(path).expanduser(), timeline))
 
 
 def merge(profiles: Iterable[Profile]) -> Profile:

@@ -8,10 +8,11 @@ import threading
 import weakref
 from collections.abc import Callable
 from time import perf_counter_ns as now_ns
+from time import time_ns
 
 import numpy as np
 
-from mlsys_kit.monitor.events import EVENT, NONE, Kind, Names, blank, joined, of_kind
+from mlsys_kit.monitor.events import EVENT, NONE, OVERFLOW, Kind, Names, blank, joined, of_kind
 from mlsys_kit.monitor.sweep import Sweep
 
 BATCH = 8192
@@ -29,10 +30,10 @@ compiling: Callable[[], bool] = lambda: False  # noqa: E731  (torch's own test, 
 class Scope:
     """One region at one place in one thread's tree of regions."""
 
-    __slots__ = ("head", "inner", "path")
+    __slots__ = ("head", "inner", "name", "path")
 
-    def __init__(self, path: int, head: bytes) -> None:
-        self.path, self.head = path, head
+    def __init__(self, name: str | None, path: int, head: bytes) -> None:
+        self.name, self.path, self.head = name, path, head
         self.inner: dict[str, Scope] = {}
 
 
@@ -40,7 +41,7 @@ class Stack(list[tuple[Scope, int]]):
     """One thread's open regions with their start times, above a root that never closes."""
 
     def __init__(self) -> None:
-        super().__init__([(Scope(0, b""), 0)])
+        super().__init__([(Scope(None, 0, b""), 0)])
         self.thread, self.pthread = threading.get_native_id(), threading.get_ident()
 
 
@@ -51,7 +52,7 @@ class _PerThread(threading.local):
 
 class Recorder:
     def __init__(self, rows: int, timeline: int) -> None:
-        self.names = Names(limit=2 * rows + 1024)
+        self.names = Names(limit=4 * rows + 1024)
         self.sweep = Sweep(self.names, rows, timeline)
         self.packed: list[bytes] = []
         self.lock = threading.RLock()  # of the sweep; appending to `packed` needs none
@@ -59,7 +60,7 @@ class Recorder:
         self.place: tuple[int, int] | None = None  # rank and world size, if a collector learns them
         self.spans = blank()  # the latest regions and ops, for device records that come after them
         self._stacks: weakref.WeakValueDictionary[int, Stack] = weakref.WeakValueDictionary()
-        self._scopes = 0
+        self._scopes_left = rows
         self.local = _PerThread(self._stacks)
 
     def head(self, kind: Kind, name: str, size_bytes: int = 0, partner: int = NONE) -> bytes:
@@ -77,9 +78,12 @@ class Recorder:
                 self.drain()
 
     def scope(self, outer: Scope, name: str) -> Scope:
-        scope = Scope(self.names.path(outer.path, str(name)), self.head(Kind.REGION, str(name)))
-        if self._scopes < self.names.limit:  # names such as f"step {i}" must not fill memory
-            outer.inner[name], self._scopes = scope, self._scopes + 1
+        """Names such as f"step {i}" must neither fill memory nor leave kernels without names of their own."""
+        room = self._scopes_left > 0
+        label = name if room or name in self.names else OVERFLOW
+        scope = Scope(name, self.names.path(outer.path, label), self.head(Kind.REGION, label))
+        if room:
+            outer.inner[name], self._scopes_left = scope, self._scopes_left - 1
         return scope
 
     def drain(self) -> None:
@@ -110,6 +114,8 @@ class region(contextlib.ContextDecorator):
     """
 
     def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f'A region needs a name, as in region("step"), and got {name!r}')
         self.name = name
 
     def __enter__(self) -> None:
@@ -121,9 +127,17 @@ class region(contextlib.ContextDecorator):
     def __exit__(self, _type: object, _error: object, _traceback: object) -> None:
         if not compiling() and (recorder := active) is not None:
             end_ns, stack = now_ns(), recorder.local.stack
-            if len(stack) > 1:  # else the region began before the monitor did
-                scope, start_ns = stack.pop()
+            depth = len(stack) - 1
+            while depth and stack[depth][0].name != self.name:  # generators close their regions in any order
+                depth -= 1
+            if depth:  # else the region began before the monitor did
+                scope, start_ns = stack.pop(depth)
                 recorder.record(scope.head, start_ns, end_ns)
+
+
+def epoch_ns() -> int:
+    """What to add to our clock to get the time since 1970. A pause between two readings only lowers it."""
+    return max(time_ns() - now_ns() for _ in range(5))
 
 
 def _users_line() -> str:
@@ -133,7 +147,8 @@ def _users_line() -> str:
             return ""
         frame = frame.f_back
     file = frame.f_code.co_filename.rpartition(os.sep)[2]
-    return f"{'cell' if file[:-3].isdigit() else file}:{frame.f_lineno}"  # Jupyter numbers its cells' files
+    in_cell = file[:-3].isdigit() or file.startswith("<ipython-input")  # as Jupyter and IPython name them
+    return f"{'cell' if in_cell else file}:{frame.f_lineno}"
 
 
 def _stop_in_child() -> None:

@@ -2,13 +2,13 @@
 
 import os
 import re
-import runpy
 import signal
 import sys
 import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from types import ModuleType
 
 from mlsys_kit.monitor.log import RUNNING
 from mlsys_kit.monitor.profile import Profile, load
@@ -23,12 +23,16 @@ def run(script: Path, arguments: list[str], folder: Path, *, ops: bool, timeline
     folder, process = folder.absolute(), os.getpid()
     _set_aside(folder, rank, world_size)
     sys.argv = [str(script), *arguments]
+    script = script.absolute()
     sys.path.insert(0, str(script.resolve().parent))
     monitor, failed = Monitor(ops=ops, timeline=timeline, log=folder, program=script.name), False
     try:
         with monitor, ExitStack() as undo:
             _log_on_sigterm(undo, monitor)
-            runpy.run_path(str(script), run_name="__main__")
+            # Unlike runpy, this leaves the script as __main__ for its threads and exit handlers to find.
+            main = sys.modules["__main__"] = ModuleType("__main__")
+            main.__file__ = str(script)
+            exec(compile(script.read_bytes(), script, "exec"), vars(main))
     except BaseException as error:
         failed = not isinstance(error, SystemExit) or bool(error.code)
         if failed and "mpi4py.MPI" in sys.modules and world_size > 1:
@@ -37,7 +41,10 @@ def run(script: Path, arguments: list[str], folder: Path, *, ops: bool, timeline
 
             set_abort_status(error)
             time.sleep(2 * CHECKPOINT_S[0])
-        raise
+        if not isinstance(error, Exception):
+            raise
+        _show_as_python_would(error, script)
+        raise SystemExit(1) from None
     finally:
         if rank == 0 and os.getpid() == process:
             profile = _gather(folder, 0 if failed else OTHERS_TIMEOUT_S)
@@ -45,6 +52,15 @@ def run(script: Path, arguments: list[str], folder: Path, *, ops: bool, timeline
                 f"\n{profile.banner()}\n\nLogs are in {folder}; see `mlsys-kit report --help`.",
                 file=sys.stderr,
             )
+
+
+def _show_as_python_would(error: Exception, script: Path) -> None:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename != str(script):
+        frames = frames.tb_next
+    if frames or isinstance(error, SyntaxError):  # else the error is our own, such as a full disk
+        error.__traceback__ = frames
+    sys.excepthook(type(error), error, error.__traceback__)
 
 
 def _set_aside(folder: Path, rank: int, world_size: int) -> None:

@@ -174,7 +174,7 @@ class Monitor:
             date=datetime.date.today().isoformat(),
             ending=ending,
             notes=list(recorder.notes),
-            epoch_ns=time.time_ns() - time.perf_counter_ns(),
+            epoch_ns=recording.epoch_ns(),
         )
 
     def _write(self, log: RankLog) -> None:

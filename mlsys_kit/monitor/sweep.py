@@ -15,6 +15,8 @@ from mlsys_kit.monitor.table import Table
 
 TINY_KERNEL_NS = 10_000  # about what one launch costs the host
 QUEUED_GAP_NS = 2_000  # a device leaves about this much between kernels that are already queued
+EMPTY_KERNEL_NS = 2_000  # the part of a kernel's time that is not its work, and that fusing removes
+PINNED_SPEEDUP = 2  # roughly, since a pageable copy first passes through the driver's own pinned buffer
 LAUNCH_GAP_NS = 200_000  # a longer gap between two kernels is other work of the host, which fusing leaves
 
 
@@ -36,6 +38,7 @@ class Totals(msgspec.Struct):
     pageable_copies_ns: int = 0
     tiny_kernels_ns: int = 0
     slow_input_ns: int = 0
+    records: int = 0  # collected, or read from a trace
     # Records that the figures above lack, in whole or in part.
     dropped: int = 0
     untimed: int = 0
@@ -57,6 +60,7 @@ class Sweep:
 
     def add(self, events: np.ndarray) -> None:
         timed = (events["start_ns"] > 0) & (events["end_ns"] >= events["start_ns"])
+        self.sums["records"] += len(events)
         self.sums["untimed"] += len(events) - int(timed.sum())
         self.waiting = joined(self.waiting, events if timed.all() else events.compress(timed))
         if len(self.waiting) > 2 * self.window:
@@ -73,8 +77,9 @@ class Sweep:
 
     def totals(self, wall_ns: int) -> Totals:
         sums = self.sums
-        # After its last work the device is in one long gap. Without a device, that is the whole run.
-        tail_ns = max(self.reach_ns.get("input", 0) - self.reach_ns.get("busy", 0), 0)
+        # The last wait for input may be followed by no device work that would end its gap.
+        tail_ns = max(self.reach_ns.get("input", 0) - self.reach_ns.get("work or marks", 0), 0)
+        pageable_ns = sums["compute or pageable"] - sums["compute"]
         return Totals(
             wall_ns=wall_ns,
             gpu_span_ns=sums["busy"] + sums["gaps"],
@@ -88,11 +93,12 @@ class Sweep:
             host_idle_ns=sums["idle"],
             input_wait_ns=sums["input"],
             host_comm_ns=sums["host comm"],
-            missed_overlap_ns=sums["for the device"] - self.leads_ns["for the device"],
-            # A copy can hide only behind compute that there is.
-            pageable_copies_ns=min(sums["compute or pageable"] - sums["compute"], sums["compute"]),
+            missed_overlap_ns=sums["syncs"],
+            # Pinned, the copies would be shorter, and would hide behind what compute there is.
+            pageable_copies_ns=pageable_ns - max(pageable_ns // PINNED_SPEEDUP - sums["compute"], 0),
             tiny_kernels_ns=sums["tiny"],
-            slow_input_ns=sums["for input"] - max(self.leads_ns["for input"] - tail_ns, 0),
+            slow_input_ns=sums["loading"] + min(self.leads_ns["loading"], tail_ns),
+            records=sums["records"],
             dropped=sums["dropped"],
             untimed=sums["untimed"],
             late=sums["late"],
@@ -161,12 +167,7 @@ class Sweep:
         self.sums["late"] += int((work["start_ns"] < self.last_start_ns).sum())
         self.last_start_ns = work["start_ns"].max(initial=self.last_start_ns)
         self._count_tiny(work, gaps_ns, added_ns)
-        # No number of workers has the first batch ready in advance.
-        avoidable = loading & ~self.names.contain(events["name"], FIRST_BATCH)
-        for name, chosen in {"for the device": sync | idle, "for input": avoidable}.items():
-            self._spend_lead(
-                name, events.compress(chosen), work["start_ns"], (gaps_ns - QUEUED_GAP_NS).clip(min=0)
-            )
+        self._replay(events.compress(device | sync | idle | loading))
 
     def _unite(self, name: str, starts_ns: np.ndarray, ends_ns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Extend a union. For each interval: the gap before it, and the length that it adds."""
@@ -179,19 +180,38 @@ class Sweep:
         return (starts_ns - before_ns).clip(min=0), added_ns
 
     def _count_tiny(self, work: np.ndarray, gaps_ns: np.ndarray, added_ns: np.ndarray) -> None:
-        """Fusing a tiny kernel into a tiny one just before it would remove it, and the gap between them."""
+        """Fusing a tiny kernel into a tiny one just before it would remove its start-up, and the gap between."""
         tiny = (work["kind"] == Kind.KERNEL) & (work["end_ns"] - work["start_ns"] < TINY_KERNEL_NS)
         tiny = np.append(self.after_tiny, tiny)
         self.after_tiny = bool(tiny[-1])
-        self.sums["tiny"] += int((gaps_ns + added_ns)[tiny[1:] & tiny[:-1] & (gaps_ns < LAUNCH_GAP_NS)].sum())
+        costs_ns = gaps_ns + added_ns.clip(max=EMPTY_KERNEL_NS)
+        self.sums["tiny"] += int(costs_ns[tiny[1:] & tiny[:-1] & (gaps_ns < LAUNCH_GAP_NS)].sum())
 
-    def _spend_lead(self, name: str, waits: np.ndarray, gap_ends_ns: np.ndarray, gaps_ns: np.ndarray) -> None:
-        """Without these waits the host would lead by their length, and would spend that lead on later gaps.
+    def _replay(self, events: np.ndarray) -> None:
+        """What the run would gain without its syncs, and without its waits for input.
 
-        So lead = max(lead + wait - gap, 0), and the lead that was spent is the time that could be saved.
+        The start of each wait is marked on the device's timeline, so that a gap lies before it or after it.
         """
-        waits_ns = waits["end_ns"] - waits["start_ns"]
-        order = np.argsort(np.concatenate([gap_ends_ns, waits["end_ns"]]), kind="stable")
-        balance_ns = np.cumsum(np.append(self.leads_ns[name], np.concatenate([-gaps_ns, waits_ns])[order]))
-        self.leads_ns[name] = int(balance_ns[-1] - min(balance_ns.min(), 0))  # the recurrence, in closed form
-        self.sums[name] += int(waits_ns.sum())
+        device, loading = events["kind"] >= Kind.KERNEL, events["kind"] == Kind.INPUT
+        starts_ns, lengths_ns = events["start_ns"], events["end_ns"] - events["start_ns"]
+        gaps_ns, _ = self._unite("work or marks", starts_ns, starts_ns + lengths_ns * device)
+        gaps_ns = (gaps_ns - QUEUED_GAP_NS * device).clip(min=0)
+        syncing = ~device & ~loading
+        self._spend_lead("syncs", gaps_ns, lengths_ns * syncing)
+        # No number of workers has the first batch ready in advance.
+        gains_ns = lengths_ns * (loading & ~self.names.contain(events["name"], FIRST_BATCH))
+        # At a sync the device catches up, so all the lead is lost.
+        gains_ns[syncing] = -(self.leads_ns["loading"] + gains_ns.sum())
+        self._spend_lead("loading", gaps_ns, gains_ns)
+
+    def _spend_lead(self, name: str, gaps_ns: np.ndarray, gains_ns: np.ndarray) -> None:
+        """A host that skips a wait leads by its length, and spends that lead on the device's later gaps:
+
+        for gap, gain in zip(gaps, gains):
+            saved += min(lead, gap)
+            lead = max(max(lead - gap, 0) + gain, 0)
+        """
+        balance_ns = np.cumsum(np.append(self.leads_ns[name], np.column_stack([-gaps_ns, gains_ns])))
+        leads_ns = balance_ns - np.minimum.accumulate(balance_ns).clip(max=0)  # that loop, in closed form
+        self.sums[name] += int(np.minimum(leads_ns[:-1:2], gaps_ns).sum())
+        self.leads_ns[name] = int(leads_ns[-1])

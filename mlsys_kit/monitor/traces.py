@@ -1,17 +1,22 @@
 """PyTorch profiler traces, from 2021 on and from ROCm too, as events."""
 
 import re
+from array import array
+from ctypes import c_int32
 from decimal import Decimal
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from mlsys_kit.monitor.events import NONE, Kind, Names, api_kind, blank, book, kernel_kind, of_kind
+from mlsys_kit.monitor.events import EVENT, NONE, Kind, Names, api_kind, blank, book, kernel_kind, of_kind
 from mlsys_kit.monitor.log import RankLog
 from mlsys_kit.monitor.sweep import Sweep
 
-ROWS = NAMES = 1 << 17  # more than a live run gets: the trace is in memory anyway
+ROWS = NAMES = 1 << 17  # more than a live run gets: a trace's events are in memory anyway
+MAX_DURATION_US = 9e15  # in nanoseconds, this just fits in 64 bits
 
 _CATEGORIES = {
     "user_annotation": Kind.REGION,
@@ -23,15 +28,16 @@ _CATEGORIES = {
 }
 _ITEM_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
 _STEP_NUMBER = re.compile(r"(?<=^ProfilerStep)#\d+$")
+_label = attrgetter("cat", "name", "tid")
 
 
 class Arguments(msgspec.Struct, gc=False):
     """Each may be a number in one trace and a string in the next."""
 
-    correlation: Any = None
-    device: Any = None
-    stream: Any = None
-    size: Any = msgspec.field(default=None, name="bytes")
+    correlation: Any = 0
+    device: Any = 0
+    stream: Any = 0
+    size: Any = msgspec.field(default=0, name="bytes")
     items: Any = msgspec.field(default=None, name="In msg nelems")
     dtype: Any = None
 
@@ -46,52 +52,67 @@ class Record(msgspec.Struct, gc=False):
     args: Arguments | None = None
 
 
-def fold(records: list[Record], timeline: int, **fields: Any) -> RankLog:
-    """Empties `records`, which take far more memory than their events."""
-    names = Names(NAMES)
-    events = _events(records, names)
-    records.clear()
-    sweep = Sweep(names, ROWS, timeline, window=0)
-    sweep.add(events)
-    timed = events["start_ns"] > 0
-    wall_ns = int(events["end_ns"][timed].max() - events["start_ns"][timed].min()) if timed.any() else 0
-    return RankLog.of(sweep, wall_ns, **fields)
+class _Labels(dict[tuple[str, str, int | str], int]):
+    """A trace repeats a few hundred triples of category, name and thread, so each is looked at once."""
+
+    def __init__(self, names: Names) -> None:
+        super().__init__()
+        self.names = names
+        self.meanings = array("i")  # for each label: kind, name and thread
+
+    def __missing__(self, label: tuple[str, str, int | str]) -> int:
+        kind, name = _meaning(*label[:2])
+        # Device work gets its thread from its launch.
+        thread = NONE if kind >= Kind.KERNEL else c_int32(_number(label[2], NONE)).value
+        self.meanings.extend((kind, self.names[name], thread))
+        self[label] = len(self)
+        return self[label]
 
 
-def _events(records: list[Record], names: Names) -> np.ndarray:
-    records = [record for record in records if record.ph == "X" and record.cat in _CATEGORIES]
-    # A trace repeats a few hundred names and threads, so each is looked at once.
-    labels: dict[tuple[str, str, int | str], int] = {}
-    places = np.array([labels.setdefault((r.cat, r.name, r.tid), len(labels)) for r in records], np.intp)
-    templates = blank(len(labels))
-    meanings = [_meaning(category, name) for category, name, _ in labels]
-    templates["kind"] = [kind for kind, _ in meanings]
-    templates["name"] = [names[name] for _, name in meanings]
-    templates["site"] = np.where(templates["kind"] == Kind.OP, templates["name"], 0)
-    templates["thread"] = np.array([_number(thread, NONE) for _, _, thread in labels], np.int64)  # may wrap
-    templates["thread"][templates["kind"] >= Kind.KERNEL] = NONE  # until the launch is found
-    events = templates.take(places)
-    events["start_ns"] = [int(record.ts * 1000) for record in records]
-    events["end_ns"] = events["start_ns"] + np.rint(np.array([r.dur for r in records]) * 1000).astype(
-        np.int64
-    )
+class Trace:
+    """Takes records in any order, and keeps each as an event of 64 bytes until all have come."""
 
-    def arguments(chosen: np.ndarray) -> list[Arguments]:
-        return [records[index].args or Arguments() for index in np.flatnonzero(chosen).tolist()]
+    def __init__(self) -> None:
+        self.names, self.records = Names(NAMES), 0
+        self._labels, self._events = _Labels(self.names), bytearray()
 
-    linked, on_device = events["kind"] >= Kind.API, events["kind"] >= Kind.KERNEL
-    events["link"][linked] = [_number(each.correlation, 0) for each in arguments(linked)]
-    work = arguments(on_device)
-    events["device"][on_device] = [_number(each.device, 0) for each in work]
-    events["stream"][on_device] = np.array([_number(each.stream, 0) for each in work], np.int64)
-    events["size_bytes"][on_device] = [_size_bytes(each) for each in work]
+    def add(self, records: list[Record]) -> None:
+        self.records += len(records)
+        records = [record for record in records if record.ph == "X" and record.cat in _CATEGORIES]
+        events, count = blank(len(records)), len(records)
+        labels = np.fromiter(map(self._labels.__getitem__, map(_label, records)), np.intp, count)
+        meanings = np.frombuffer(self._labels.meanings, np.intc).reshape(-1, 3)[labels]
+        events["kind"], events["name"], events["thread"] = meanings.T
+        events["site"] = np.where(events["kind"] == Kind.OP, events["name"], 0)
+        events["start_ns"] = np.fromiter([record.ts * 1000 for record in records], np.int64, count)
+        durations_us = np.fromiter([record.dur for record in records], float, count)
+        if not (abs(durations_us) < MAX_DURATION_US).all():
+            raise ValueError(f"a record has a duration of {abs(durations_us).max()} us")
+        events["end_ns"] = events["start_ns"] + np.rint(durations_us * 1000).astype(np.int64)
 
-    _nest_regions(events, names)
-    inside = (events["kind"] != Kind.REGION) & ~on_device
-    calls = events.compress(inside)
-    book(calls, of_kind(events, Kind.REGION), of_kind(events, Kind.OP))
-    events["region"][inside], events["site"][inside] = calls["region"], calls["site"]
-    return events
+        def arguments(chosen: np.ndarray) -> list[Arguments]:
+            return [record.args or Arguments() for record in compress(records, chosen.tolist())]
+
+        linked, on_device = events["kind"] >= Kind.API, events["kind"] >= Kind.KERNEL
+        events["link"][linked] = _numbers([each.correlation for each in arguments(linked)])
+        work = arguments(on_device)
+        events["device"][on_device] = _numbers([each.device for each in work])
+        events["stream"][on_device] = _numbers([each.stream for each in work])
+        events["size_bytes"][on_device] = _numbers(
+            [each.size if each.items is None else _message_bytes(each) for each in work]
+        )
+        self._events += events.tobytes()
+
+    def fold(self, timeline: int, **fields: Any) -> RankLog:
+        events = np.frombuffer(self._events, EVENT)
+        _nest_regions(events, self.names)
+        book(events, of_kind(events, Kind.REGION), of_kind(events, Kind.OP))
+        sweep = Sweep(self.names, ROWS, timeline)
+        sweep.add(events)
+        sweep.sums["records"] = self.records
+        timed = events["start_ns"] > 0
+        wall_ns = int(events["end_ns"][timed].max() - events["start_ns"][timed].min()) if timed.any() else 0
+        return RankLog.of(sweep, wall_ns, **fields)
 
 
 def _meaning(category: str, name: str) -> tuple[Kind, str]:
@@ -115,9 +136,11 @@ def _number(value: object, default: int) -> int:
     return int(value) if isinstance(value, str) and value.isdecimal() else default
 
 
-def _size_bytes(arguments: Arguments) -> int:
-    if arguments.items is None:
-        return _number(arguments.size, 0)
+def _numbers(values: list[Any]) -> np.ndarray:
+    return np.array([value if type(value) is int else _number(value, 0) for value in values], np.int64)
+
+
+def _message_bytes(arguments: Arguments) -> int:
     return _number(arguments.items, 0) * _ITEM_BYTES.get(str(arguments.dtype), 1)
 
 
