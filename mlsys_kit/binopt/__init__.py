@@ -2,8 +2,8 @@
 
 PTX          source, ptx
 analyse      flow, analysis
-template     specialize, with arithmetic, division and holes
-patch        variants; targets, with cubin for a GPU and lower for the CPU
+template     specialize, with arithmetic, ranges, division and holes
+patch        variants; targets, with cubin for a GPU and lower and grid for the CPU
 swap         profiler, dispatch, worker
 """
 

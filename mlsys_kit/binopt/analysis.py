@@ -13,7 +13,9 @@ DIMENSIONS = {
     for register, name in (("nctaid", "gridDim"), ("ntid", "blockDim"))
     for axis in "xyz"
 }
-VARYING = "varying"  # stands for memory, and for whatever else no launch value predicts
+SIZE_OF = {size.replace("%n", "%"): size for size in DIMENSIONS}  # %tid.x is less than %ntid.x
+THREAD = "this thread"  # stands for its place in the grid
+VARYING = "any value"  # stands for memory, and for whatever else no launch value predicts
 MAX_FIXED_VALUE = 16
 
 
@@ -46,13 +48,12 @@ class Analysis:
         self.program, self.kernel = program, program.module.kernel
         self.blocks = flow.ordered(self.kernel.blocks)
         self.loops = flow.loops(self.blocks)
-        self.names = DIMENSIONS | {
-            parameter.variable.name: parameter.name for parameter in program.parameters
-        }
+        self.names = DIMENSIONS | dict.fromkeys(SIZE_OF, THREAD)
+        self.names |= {parameter.variable.name: parameter.name for parameter in program.parameters}
         self._dependencies = dependencies(self.kernel)
 
     def depends_on(self, instruction: ptx.Instruction, last_only: bool = False) -> set[str]:
-        """The names of the launch values behind an instruction's operands, and perhaps VARYING."""
+        """The names of the launch values behind an instruction's operands; perhaps THREAD and VARYING too."""
         read = (
             instruction.operands[-1:] if last_only else flow.touches(instruction)[1].difference(self.blocks)
         )
@@ -61,13 +62,13 @@ class Analysis:
 
     @functools.cached_property
     def bounds(self) -> dict[str, set[str]]:
-        """For each loop that every thread counts alike, the launch values that end it."""
-        return {
-            head: names
-            for head, body in self.loops.items()
-            for jump in flow.exits(self.blocks, body)
-            if (names := self.depends_on(jump)) and VARYING not in names
-        }
+        """For each loop that can end whatever memory holds, the launch values that end it, or THREAD too."""
+        found = {}
+        for head, body in self.loops.items():
+            exits = map(self.depends_on, flow.exits(self.blocks, body))
+            if counted := [names for names in exits if names and VARYING not in names]:
+                found[head] = min(counted, key=lambda names: THREAD in names)
+        return found
 
     def shaping(self, values: Mapping[str, int]) -> set[str]:
         """The values that a template fixes: the bounds of loops that are short enough to unroll."""

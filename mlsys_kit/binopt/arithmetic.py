@@ -13,7 +13,8 @@ from mlsys_kit.binopt import division, ptx
 Rule = Callable[..., int]
 
 
-def _quotient(a: int, b: int) -> int:
+def quotient(a: int, b: int) -> int:
+    """Rounded toward zero, as in C."""
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if b else 0
 
 
@@ -37,8 +38,8 @@ _INTEGER: dict[str, Rule] = {
     "mul.hi": lambda n, a, b: a * b >> n,
     "mad.lo": lambda n, a, b, c: a * b + c,
     "mad.hi": lambda n, a, b, c: (a * b >> n) + c,
-    "div": lambda n, a, b: _quotient(a, b),
-    "rem": lambda n, a, b: a - _quotient(a, b) * b,
+    "div": lambda n, a, b: quotient(a, b),
+    "rem": lambda n, a, b: a - quotient(a, b) * b,
     "neg": lambda n, a: -a,
     "abs": lambda n, a: abs(a),
     "min": lambda n, a, b: min(a, b),

@@ -25,6 +25,8 @@ _UNSIGNED = [
     "magic.shift.u{n} {s}, {d}",
     "shr.u{n} {q}, {q}, {s}",
 ]
+# For a dividend that is known not to be negative, and a divisor that is fixed and at least 2.
+_NATURAL = [*_SIGNED[:2], "mul.hi.u{n} {q}, {x}, {m}", "shr.u{n} {q}, {q}, {s}"]
 _RESULT = {"div": ["mov.b{n} {r}, {q}"], "rem": ["mul.lo.s{n} {q}, {q}, {d}", "sub.s{n} {r}, {x}, {q}"]}
 
 OPCODES = {f"{name}.{sign}{n}" for name in _RESULT for sign in "su" for n in (16, 32, 64)}
@@ -41,11 +43,13 @@ def magic(part: str, divisor: int, bits: int, signed: bool) -> int:
     return min(log, 1) if part == "halve" else (divisor > 0) - (divisor < 0)
 
 
-def sequence(opcode: str, result: str, dividend: str, divisor: str) -> list[tuple[str, tuple[str, ...]]]:
+def sequence(
+    opcode: str, result: str, dividend: str, divisor: str, natural: bool
+) -> list[tuple[str, tuple[str, ...]]]:
     """The opcodes and operands that replace one `div` or `rem`."""
     name, kind = opcode.split(".")
     n = int(kind[1:])
     names = {letter: f"%div_{letter}{n}" for letter in "mtq"} | {"r": result, "x": dividend, "d": divisor}
-    steps = (_SIGNED if kind[0] == "s" else _UNSIGNED) + _RESULT[name]
+    steps = (_NATURAL if natural else _SIGNED if kind[0] == "s" else _UNSIGNED) + _RESULT[name]
     words = (step.format(**names, s="%div_s", n=n, top=n - 1).replace(",", "").split() for step in steps)
     return [(first, tuple(rest)) for first, *rest in words]

@@ -76,6 +76,21 @@ def exits(blocks: Blocks, body: list[str]) -> list[Instruction]:
     return [blocks[label][-2] for label in body if set(successors(blocks[label])).difference(body)]
 
 
+def stores_last(blocks: Blocks) -> bool:
+    """Whether, on every path, nothing touches memory after a store has."""
+    pending, seen = [(next(iter(blocks)), False)], set()
+    while pending:
+        label, stored = arrival = pending.pop()
+        if arrival not in seen:
+            seen.add(arrival)
+            for instruction in blocks[label]:
+                if stored and instruction.name in ("ld", "ldu", "st") and not is_pure(instruction.opcode):
+                    return False
+                stored |= instruction.name == "st"
+            pending += [(target, stored) for target in successors(blocks[label])]
+    return True
+
+
 def without_dead_code(blocks: Blocks) -> Blocks:
     """Drop pure instructions whose results nothing needs, counters that only feed themselves included."""
     needed: dict[str, set[str]] = {label: set() for label in blocks}  # on entering the block

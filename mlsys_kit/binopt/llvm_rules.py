@@ -35,6 +35,11 @@ INTEGER = {
     "mul.wide": _WIDEN,
     "mul.hi": _HIGH,
     "mad.lo": "mul {t} {a}, {b}; add {t} {0}, {c}",
+    # `.exact` is ours: the result is known not to overflow, so `x[i + 1]` can reuse the address of `x[i]`.
+    "add.exact": "add nsw {t} {a}, {b}",
+    "sub.exact": "sub nsw {t} {a}, {b}",
+    "mul.lo.exact": "mul nsw {t} {a}, {b}",
+    "mad.lo.exact": "mul nsw {t} {a}, {b}; add nsw {t} {0}, {c}",
     "mad.wide": _WIDEN + "; add {w} {2}, {c}",
     "mad.hi": _HIGH + "; add {t} {4}, {c}",
     "mul24.lo": "trunc {t} {a} to i24; trunc {t} {b} to i24; {ext} i24 {0} to {t}; {ext} i24 {1} to {t}; "
@@ -91,6 +96,14 @@ FLOAT = {
     "rcp": "fdiv {t} 1.0, {a}",
     "sqrt": "call {t} @llvm.sqrt.{f}({t} {a})",
     "rsqrt": "call {t} @llvm.sqrt.{f}({t} {a}); fdiv {t} 1.0, {0}",
+}
+
+# Address {b} in the tensor that starts at {a}.
+INTO_TENSOR = "inttoptr i64 {a} to ptr; sub i64 {b}, {a}; getelementptr i8, ptr {0}, i64 {1}"
+# Thread {d} over {c}, given that it is in run {a} and that {b} runs share a quotient.
+IN_RUN = {
+    "div": "udiv {t} {a}, {b}",
+    "rem": "udiv {t} {a}, {b}; mul nuw nsw {t} {0}, {c}; sub nuw nsw {t} {d}, {1}",
 }
 
 # What the modifiers .ftz and .sat do to a float.

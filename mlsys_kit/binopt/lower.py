@@ -1,4 +1,4 @@
-"""PTX to LLVM IR for the host. A thread becomes a function, and a block of threads a loop that calls it.
+"""PTX to LLVM IR for the host. A thread becomes a function, which the loops of `grid` call.
 
 Each register gets a stack slot, which LLVM turns back into a register. Threads run one after another, so
 whatever makes them wait for each other (barriers, shared memory, warp operations) is refused.
@@ -7,15 +7,14 @@ whatever makes them wait for each other (barriers, shared memory, warp operation
 import re
 import struct
 
+from mlsys_kit.binopt import flow, grid, ptx
 from mlsys_kit.binopt import llvm_rules as rules
-from mlsys_kit.binopt import ptx
+from mlsys_kit.binopt.analysis import dependencies
 from mlsys_kit.binopt.ptx import Instruction, KernelError
-from mlsys_kit.binopt.signature import HEADER
 from mlsys_kit.binopt.source import Program
 
 MAX_LOCAL_BYTES = 256 * 1024  # of one function; it has to fit a thread's stack
 
-_SPECIAL = [f"%{name}.{axis}" for name in ("nctaid", "ntid", "ctaid", "tid") for axis in "xyz"]
 _FLOATS = {"f16": "half", "f32": "float", "f64": "double"}
 _SPACES = {"global", "local", "const", "param", "to"}
 _HINTS = {"nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "uni", "weak", "cta", "gpu", "sys"}
@@ -27,47 +26,6 @@ _SOURCE_TYPES |= {"bfe": {1: "u32", 2: "u32"}, "bfi": {2: "u32", 3: "u32"}}
 _ATOMICS = {"add": "add", "and": "and", "or": "or", "xor": "xor", "exch": "xchg"}
 _ATOMICS |= {"inc": "uinc_wrap", "dec": "udec_wrap", "min": "min", "max": "max"}
 
-# LLVM folds tests on what it takes for an address. Empty assembly hides where a hole came from.
-_HOLE = """  %{0} = call i32 asm "", "=r,0"(i32 ptrtoint (ptr @{0} to i32)) nounwind willreturn readnone
-  store i32 %{0}, ptr %{0}.at"""
-
-# `special` holds _SPECIAL, whose first six come with the launch, and then the holes.
-_WORK = """
-define void @work(i64 %begin, i64 %end, ptr %launch) {{
-start:
-  %copy = alloca [{size} x i8], align 32
-  call void @llvm.memcpy.p0.p0.i64(ptr %copy, ptr %launch, i64 {size}, i1 false)
-  %special = alloca [{count} x i32]
-  call void @llvm.memcpy.p0.p0.i64(ptr %special, ptr %copy, i64 24, i1 false)
-{setup}
-  %columns = zext i32 %nctaid.x to i64
-  %rows = zext i32 %nctaid.y to i64
-  br label %block
-block:
-  %number = phi i64 [%begin, %start], [%following, %tid.z.end]
-  %x = urem i64 %number, %columns
-  %rest = udiv i64 %number, %columns
-  %y = urem i64 %rest, %rows
-  %z = udiv i64 %rest, %rows
-  %ctaid.x = trunc i64 %x to i32
-  %ctaid.y = trunc i64 %y to i32
-  %ctaid.z = trunc i64 %z to i32
-{threads}
-  %following = add i64 %number, 1
-  %more = icmp slt i64 %following, %end
-  br i1 %more, label %block, label %done
-done:
-  ret void
-}}"""
-_THREAD_LOOP = """  br label %tid.{axis}.loop
-tid.{axis}.loop:
-  %tid.{axis} = phi i32 [0, %{outer}], [%tid.{axis}.next, %{latch}]
-{body}
-  %tid.{axis}.next = add nuw nsw i32 %tid.{axis}, 1
-  %tid.{axis}.more = icmp ult i32 %tid.{axis}.next, %ntid.{axis}
-  br i1 %tid.{axis}.more, label %tid.{axis}.loop, label %tid.{axis}.end
-tid.{axis}.end:"""
-
 
 class _Unsupported(Exception):
     pass
@@ -76,7 +34,7 @@ class _Unsupported(Exception):
 def lower(program: Program, module: ptx.Module) -> str:
     """IR that defines `work`, for `hardware.threads`: it runs a range of blocks of one launch."""
     functions = module.reachable()
-    parts = [_Function(program, module, function).text() for function in functions] + [_work(module)]
+    parts = [_Function(program, module, function).text() for function in functions] + [grid.work(module)]
     text = "\n".join(parts)
     parts += [f'@"{hole}" = external global [0 x i8], align 1' for hole in module.holes]
     parts += [_global(variable) for name, variable in module.variables.items() if f'@"{name}"' in text]
@@ -121,28 +79,16 @@ def _global(variable: ptx.Variable) -> str:
     return f'@"{variable.name}" = internal global [{size} x i8] {value}, align {variable.align_bytes}'
 
 
-def _work(module: ptx.Module) -> str:
-    kernel, special = module.kernel, [*_SPECIAL, *(f"%{hole}" for hole in module.holes)]
-    *starts, size = (HEADER.size + offset for offset in ptx.offsets(kernel.parameters))
-    setup = [f"  {name}.at = getelementptr i32, ptr %special, i32 {i}" for i, name in enumerate(special)]
-    setup += map(_HOLE.format, module.holes)
-    setup += [f"  {name} = load i32, ptr {name}.at" for name in _SPECIAL[:6]]
-    setup += [f"  %at{start} = getelementptr i8, ptr %copy, i32 {start}" for start in starts]
-    body = "".join(f"  store i32 {name}, ptr {name}.at\n" for name in _SPECIAL[6:])
-    body += (
-        f'  call void @"ptx {kernel.name}"(ptr %special{"".join(f", ptr %at{start}" for start in starts)})'
-    )
-    nest = (("x", "tid.y.loop", "tid.x.loop"), ("y", "tid.z.loop", "tid.x.end"), ("z", "block", "tid.y.end"))
-    for axis, outer, latch in nest:
-        body = _THREAD_LOOP.format(axis=axis, outer=outer, latch=latch, body=body)
-    return _WORK.format(size=size, count=len(special), setup="\n".join(setup), threads=body)
-
-
 class _Function:
     def __init__(self, program: Program, module: ptx.Module, function: ptx.Function) -> None:
         self.program, self.module, self.function = program, module, function
         self.lines: list[str] = []
-        self.special = [*_SPECIAL, *module.holes]
+        self.special, self.run_length = grid.special(module), grid.run_length(module)
+        self.sources = dependencies(function)
+        self.tensors = {parameter.variable.name for parameter in program.parameters if "*" in parameter.type}
+        # Told that threads are independent, LLVM also reorders one thread's loads and stores, as if no two
+        # pointers were ever equal. That is harmless only if a store is the last that a thread does to memory.
+        self.independent = function is module.kernel and flow.stores_last(function.blocks)
         self.memory: dict[str, str] = {}
         for prefix, variables in (
             ("@", module.variables.values()),
@@ -239,9 +185,16 @@ class _Function:
         elif operand != "_":
             raise _Unsupported
 
-    def _pointer(self, operand: str, extra: int = 0) -> str:
+    def _pointer(self, operand: str, extra: int = 0, is_global: bool = False) -> str:
         base, offset = ptx.address(operand)
-        start = self.memory.get(base) or self._emit(f"inttoptr i64 {self._read(base, 'u64')} to ptr")
+        if base in self.memory:
+            start = self.memory[base]
+        elif is_global and (tensors := self.sources.get(base, set()) & self.tensors):
+            # The same address, as a distance into a tensor: LLVM finds strides in that, and none in a cast.
+            tensor = self._emit(f"load i64, ptr {self.memory[min(tensors)]}")
+            start = self._apply(rules.INTO_TENSOR, "u64", tensor, self._read(base, "u64"))
+        else:
+            start = self._emit(f"inttoptr i64 {self._read(base, 'u64')} to ptr")
         return self._emit(f"getelementptr i8, ptr {start}, i64 {offset + extra}")
 
     def _guarded(self, instruction: Instruction) -> None:
@@ -260,18 +213,24 @@ class _Function:
             self.lines.append(f'br label %"{operands[0]}"')
         elif name == "ret" or (name == "exit" and self.function is self.module.kernel):
             self.lines.append("ret void")
+        elif "flat" in modifiers and self.run_length:
+            self._divide_in_run(name, types[0], *operands)
         elif name == "call":
             self._call(operands)
         elif name in ("membar", "fence"):
             self.lines.append("fence seq_cst")
         elif name in ("ld", "ldu", "st"):
-            self._access(name == "st", modifiers, types[0], operands)
+            self._access(name == "st", modifiers, types[0], operands, "global" in words)
         elif name in ("atom", "red"):
             self._atomic(modifiers, types[0], operands if name == "atom" else ("_", *operands))
         elif name in ("addc", "subc", "madc") or "cc" in modifiers:
             self._with_carry(name, modifiers, types[0], operands)
         elif instruction.opcode != ".pragma":
-            self._arithmetic(name, modifiers, types, operands)
+            self._arithmetic(name, [word for word in modifiers if word != "flat"], types, operands)
+
+    def _divide_in_run(self, name: str, kind: str, result: str, dividend: str, divisor: str) -> None:
+        sources = self._read("%run", kind), str(int(divisor) // self.run_length), divisor
+        self._write(result, self._apply(rules.IN_RUN[name], kind, *sources, self._read(dividend, kind)), kind)
 
     def _call(self, operands: tuple[str, ...]) -> None:
         (callee, *others) = (operand for operand in operands if not operand.startswith("("))
@@ -281,17 +240,21 @@ class _Function:
         pointers = "".join(f", ptr {self.memory[name]}" for name in passed)
         self.lines.append(f'call void @"ptx {callee}"(ptr %.special{pointers})')
 
-    def _access(self, stores: bool, modifiers: list[str], kind: str, operands: tuple[str, ...]) -> None:
+    def _access(
+        self, stores: bool, modifiers: list[str], kind: str, operands: tuple[str, ...], is_global: bool
+    ) -> None:
         if set(modifiers) - {"v2", "v4", "volatile"}:
             raise _Unsupported
         values, place = operands[::-1] if stores else operands
         access = f"{'volatile ' * ('volatile' in modifiers)}{_type(kind)}"
+        # A local array is not independent: the threads of a loop take turns in one stack slot.
+        notes = f"align 1, {grid.INDEPENDENT}" if is_global and self.independent else "align 1"
         for index, value in enumerate(_parts(values)):
-            pointer = self._pointer(place, index * ptx.bits(kind) // 8)
+            pointer = self._pointer(place, index * ptx.bits(kind) // 8, is_global)
             if stores:
-                self.lines.append(f"store {access} {self._read(value, kind)}, ptr {pointer}, align 1")
+                self.lines.append(f"store {access} {self._read(value, kind)}, ptr {pointer}, {notes}")
             else:
-                self._write(value, self._emit(f"load {access}, ptr {pointer}, align 1"), kind)
+                self._write(value, self._emit(f"load {access}, ptr {pointer}, {notes}"), kind)
 
     def _atomic(self, modifiers: list[str], kind: str, operands: tuple[str, ...]) -> None:
         (operation,) = set(modifiers) - _ORDERINGS

@@ -129,6 +129,7 @@ class Module:
     kernel: Function
     kernel_text: str = ""  # as it was written, until it is rewritten
     holes: tuple[str, ...] = ()  # symbols whose addresses stand for numbers
+    sizes: Mapping[str, int] = field(default_factory=dict)  # those it was specialised for, as `%ntid.x`
 
     def reachable(self) -> list[Function]:
         """The kernel and whatever it calls."""

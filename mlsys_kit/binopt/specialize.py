@@ -1,7 +1,7 @@
 """Partial evaluation: run the kernel once with only its determined values, and keep what is left to do.
 
 A register holds an int if its value is fixed, a `Determined` if the host can compute it from values that
-will be patched in, and nothing if it varies. With `width` a hole and `k` fixed at 2:
+will be patched in, and at most a `Range` if it varies. With `width` a hole and `k` fixed at 2:
 
     ld.param.u32 %r1, [width]                    mov.u32 %r2, hole0         // width * 2, from the host
     ld.param.u32 %r9, [k]                        add.s32 %r4, %r3, %r2
@@ -11,21 +11,23 @@ will be patched in, and nothing if it varies. With `width` a hole and `k` fixed 
 Every known result is written as a `mov`, so no register ever lacks its value; most are then dead and go.
 """
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
-from mlsys_kit.binopt import arithmetic, division, flow, ptx
-from mlsys_kit.binopt.analysis import DIMENSIONS, Analysis
+from mlsys_kit.binopt import arithmetic, division, flow, ptx, ranges
+from mlsys_kit.binopt.analysis import DIMENSIONS, SIZE_OF, THREAD, Analysis
 from mlsys_kit.binopt.holes import Determined, Recipe, Value, with_holes
 from mlsys_kit.binopt.ptx import Instruction
+from mlsys_kit.binopt.ranges import Range
 
 MAX_UNROLLED_INSTRUCTIONS = 3000  # for one loop, before dead code goes
+MAX_UNROLLED_BY_RANGE = 8  # iterations of a loop that each thread counts in its own way
 
-State = dict[str, Value]
+State = dict[str, Value | Range]
 _CHEAP = ("add", "sub", "mul", "mad", "shl", "cvt")
-_SIZE_OF = {size.replace("%n", "%"): size for size in DIMENSIONS}  # %tid.x is less than %ntid.x
 
 
 class Finding(NamedTuple):
@@ -47,11 +49,12 @@ def specialize(
 
     LLVM divides well by a constant, and learns the result's range. NVIDIA's assembler does not.
     """
-    evaluator = _Evaluator(analysis, fixed, holes, keep_constant_divisors=for_llvm)
+    evaluator = _Evaluator(analysis, fixed, holes, for_llvm)
     evaluator.walk(list(analysis.blocks))
     blocks = flow.without_dead_code(dict(evaluator.output))
     kernel = replace(analysis.kernel, registers=evaluator.registers, blocks=blocks)
-    module = replace(analysis.program.module, kernel=kernel, kernel_text="")
+    sizes = {register: fixed[name] for register, name in DIMENSIONS.items() if name in fixed}
+    module = replace(analysis.program.module, kernel=kernel, kernel_text="", sizes=sizes)
     module, recipe = with_holes(module, list(evaluator.determined.values()), as_arguments)
     return Specialized(module, recipe, frozenset(evaluator.findings))
 
@@ -62,9 +65,9 @@ class _Evaluator:
         analysis: Analysis,
         fixed: Mapping[str, int],
         holes: Collection[str],
-        keep_constant_divisors: bool,
+        for_llvm: bool,
     ) -> None:
-        self.analysis, self.fixed, self.keep_constant_divisors = analysis, fixed, keep_constant_divisors
+        self.analysis, self.fixed, self.for_llvm = analysis, fixed, for_llvm
         self.registers = {**analysis.kernel.registers, **division.REGISTERS}
         self.determined: dict[tuple[object, ...], Determined] = {}
         widths = {
@@ -73,6 +76,13 @@ class _Evaluator:
         known: dict[str, Value] = dict(fixed)
         known |= {name: self._intern("mov.b64", (name,), widths.get(name, 32)) for name in holes}
         self.launch = {symbol: known[name] for symbol, name in analysis.names.items() if name in known}
+        self.indices = {
+            index: ranges.between(0, fixed[DIMENSIONS[size]] - 1)
+            for index, size in SIZE_OF.items()
+            if 0 < fixed.get(DIMENSIONS[size], 0) < 1 << 31
+        }
+        # Loops worth trying to unroll. One that fails is not tried again.
+        self.unrollable = {head for head, names in analysis.bounds.items() if names <= {THREAD, *fixed}}
         self.loop_exits = {
             jump for body in analysis.loops.values() for jump in flow.exits(analysis.blocks, body)
         }
@@ -92,12 +102,9 @@ class _Evaluator:
 
     def _loop(self, head: str) -> None:
         body = self.analysis.loops[head]
-        if (
-            head in self.analysis.bounds
-            and self.analysis.bounds[head] <= self.fixed.keys()
-            and self._unroll(body)
-        ):
+        if head in self.unrollable and self._unroll(body):
             return
+        self.unrollable.discard(head)
         # One copy serves every iteration, so it may assume nothing of a register that the loop writes.
         written = {name for label in body for i in self.analysis.blocks[label] for name in flow.touches(i)[0]}
         self.arrivals[head] = {
@@ -111,17 +118,21 @@ class _Evaluator:
         """Write iterations until none jumps back. If that takes too many, take them all back."""
         blocks, findings = len(self.output), len(self.findings)
         before = self.copies.copy(), self.arrivals.copy()
-        size = 0
+        size, head = 0, body[0]
+        by_range = THREAD in self.analysis.bounds[head]
         self.unrolling += 1
-        while body[0] in self.arrivals and size <= MAX_UNROLLED_INSTRUCTIONS:
+        for _ in range(MAX_UNROLLED_BY_RANGE if by_range else MAX_UNROLLED_INSTRUCTIONS):
             start = len(self.output)
             self.walk(body)
             size += sum(len(block) for _, block in self.output[start:])
+            if head not in self.arrivals or size > MAX_UNROLLED_INSTRUCTIONS:
+                break
         self.unrolling -= 1
-        if size > MAX_UNROLLED_INSTRUCTIONS:
-            del self.output[blocks:], self.findings[findings:]
-            self.copies, self.arrivals = before
-        return size <= MAX_UNROLLED_INSTRUCTIONS
+        if head not in self.arrivals:
+            return True
+        del self.output[blocks:], self.findings[findings:]
+        self.copies, self.arrivals = before
+        return False
 
     def _block(self, label: str) -> None:
         state = dict(self.arrivals.pop(label))
@@ -165,20 +176,47 @@ class _Evaluator:
             self._assign(operands[0], value, state, line)
             if instruction.name not in ("ld", "mov") and operands[0] not in division.REGISTERS:
                 self.findings.append(Finding("hoisted value", instruction))
-        elif opcode in division.OPCODES and sources[1] is not None:
-            self.findings.append(Finding("division", instruction))
-            if isinstance(sources[1], int) and self.keep_constant_divisors:
-                self._keep(instruction, sources, state)
-            else:
-                for step in division.sequence(opcode, *operands):
-                    self._evaluate(Instruction(*step, line=line), state)
+        else:
+            self._varying(instruction, sources, state)
+
+    def _varying(self, instruction: Instruction, sources: list[Value | None], state: State) -> None:
+        """Arithmetic that the host cannot do. The ranges of its operands may still settle or simplify it."""
+        opcode, (register, *operands), _, line = instruction
+        known = [
+            state.get(operand, self.indices.get(operand)) if source is None else source
+            for operand, source in zip(operands, sources, strict=True)
+        ]
+        span = ranges.result(opcode, known)
+        if span and span.least == span.most:
+            self._assign(register, span.least % (1 << ptx.bits(self.registers[register])), state, line)
+            return
+        if opcode in division.OPCODES and sources[1] is not None:
+            self._divide(instruction, sources, known[0] if span else None, state)
+        elif self.for_llvm and ranges.is_exact(opcode, known):
+            self._keep(instruction._replace(opcode=opcode + ".exact"), sources, state)
         else:
             self._keep(instruction, sources, state)
-            if opcode == "mov.u32" and isinstance(
-                size := self.launch.get(_SIZE_OF.get(operands[1], "")), int
-            ):
-                # Changes nothing, but tells the compiler the index's range, which settles bounds checks.
-                self._emit(Instruction("min.u32", (operands[0], operands[0], str(size - 1)), line=line))
+        # `cvt` may write a register that is wider than its type.
+        if span and (instruction.name != "cvt" or opcode.split(".")[1][1:] == self.registers[register][1:]):
+            state[register] = span
+
+    def _divide(
+        self, instruction: Instruction, sources: list[Value | None], dividend: object, state: State
+    ) -> None:
+        """Division by a determined value. `dividend` is a Range only if the divisor is fixed and positive."""
+        self.findings.append(Finding("division", instruction))
+        opcode, (result, *operands), _, line = instruction
+        divisor = sources[1]
+        natural = isinstance(dividend, Range) and dividend.least >= 0 and divisor != 1
+        if not (self.for_llvm and isinstance(divisor, int)):
+            for step in division.sequence(opcode, result, operands[0], operands[1], natural):
+                self._evaluate(Instruction(*step, line=line), state)
+        elif natural:  # `.flat` is ours, and tells `grid` that the dividend is the thread's number
+            flat = divisor < 1 << 31 and ranges.is_flat(dividend, self.indices)
+            opcode = opcode.replace(".s", ".u") + ".flat" * flat
+            self._keep(Instruction(opcode, (result, operands[0], str(divisor)), line=line), [], state)
+        else:
+            self._keep(instruction, sources, state)
 
     def _result(self, instruction: Instruction, opcode: str, sources: list[Value | None]) -> Value | None:
         """The instruction's result, if it is for the host to compute."""
@@ -195,7 +233,7 @@ class _Evaluator:
 
     def _keep(self, instruction: Instruction, sources: list[Value | None], state: State) -> None:
         """Leave the instruction to the device, with fixed integers as immediates."""
-        if sources and instruction.name != "cvt" and ".f" not in instruction.opcode:
+        if sources and instruction.name != "cvt" and not re.search(r"\.f\d", instruction.opcode):
             result, *operands = instruction.operands
             instruction = instruction._replace(operands=(result, *map(self._spell, sources, operands)))
         self._emit(instruction)
@@ -211,7 +249,8 @@ class _Evaluator:
 
     def _operand(self, operand: str, state: State) -> Value | None:
         if operand in self.registers:
-            return state.get(operand)
+            value = state.get(operand)
+            return None if isinstance(value, Range) else value
         return self.launch.get(operand) if operand in DIMENSIONS else ptx.literal(operand)
 
     def _intern(self, opcode: str, sources: tuple[Value | str, ...], bits: int) -> Determined:

@@ -101,7 +101,7 @@ class Builder:
         return template
 
     def _loader(self, module: ptx.Module) -> Loader:
-        key = f"{self.target.identity}\n{module}"
+        key = f"{self.target.identity}\n{module.sizes}\n{module}"
         code = cache.read("binopt", key)
         if code is None:
             code = self.target.compile(self.program, module)

@@ -46,6 +46,15 @@ def test_built_in_kernels_match_torch_and_their_variants_match_them(name, device
             assert list(variant.report()["launches"]) == [0, 1]
 
 
+@pytest.mark.parametrize("name", KERNELS)
+def test_built_in_kernels_keep_their_bits_in_the_form_that_a_gpu_gets(name, gpu_form):
+    kernel = binopt.Kernel.built_in(name, adaptive=False)
+    launch = launch_of(name, Layer(2, 13, 3, 3, 1, 2, (3, 1, 2), 2), 2)
+    expected = launch.on(kernel).clone()
+    launch.tensors[-1].fill_(torch.nan)
+    assert torch.equal(launch.on(kernel.specialize(launch.values(kernel), "recompile", "cpu")), expected)
+
+
 @pytest.mark.parametrize("spelling", ["int", "unsigned", "long long", "unsigned long long"])
 def test_division_and_remainder_by_any_divisor(spelling, device, nvrtc, gpu_form):
     bits, signed = 64 if "long" in spelling else 32, "unsigned" not in spelling
@@ -169,7 +178,9 @@ def test_random_kernels_and_values(seed, device, nvrtc, request):
             expected.append([scope[name] for name in "uvw"])
         some = {name: value for name, value in values.items() if rng.random() < 0.7}
         builds = [(values, "patch")] + (
-            [(values, "recompile"), (some, rng.choice(METHODS))] if trial == 0 else []
+            [(values | {"gridDim.x": 1, "blockDim.x": 8}, "recompile"), (some, rng.choice(METHODS))]
+            if trial == 0
+            else []
         )
         for launcher in [kernel, *(kernel.specialize(chosen, method, device) for chosen, method in builds)]:
             out = torch.tensor(start, dtype=torch.int32, device=device)

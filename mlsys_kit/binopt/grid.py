@@ -1,0 +1,121 @@
+"""The loops that stand for a grid on the CPU: over blocks, and inside each over threads along z, y and x.
+
+LLVM makes the innermost loop run several threads in the lanes of one vector, if neighbouring threads touch
+neighbouring addresses. `i / width` hides that from it. Where the width is fixed, the loop is therefore cut
+into *runs*: threads that share the quotient, which is to say one row.
+
+    for i in block:                             for run in block:
+        thread(i / width, i % width)     ->         for i in run:
+                                                        thread(run, i - run * width)
+"""
+
+import math
+
+from mlsys_kit.binopt import ptx
+from mlsys_kit.binopt.signature import HEADER
+
+MIN_RUN = 4  # threads; a shorter run fills no vector
+
+_SIZES = [f"%{name}.{axis}" for name in ("nctaid", "ntid") for axis in "xyz"]
+_INDICES = [f"%{name}.{axis}" for name in ("ctaid", "tid") for axis in "xyz"]
+
+INDEPENDENT = "!llvm.access.group !0"
+"""Marks a load or a store as free of races with other threads, so that LLVM need not prove it."""
+
+# LLVM folds tests on what it takes for an address. Empty assembly hides where a hole came from.
+_HOLE = """  %{0} = call i32 asm "", "=r,0"(i32 ptrtoint (ptr @{0} to i32)) nounwind willreturn readnone
+  store i32 %{0}, ptr %{0}.at"""
+
+_WORK = """
+define void @work(i64 %begin, i64 %end, ptr %launch) {{
+start:
+  %copy = alloca [{size} x i8], align 32
+  call void @llvm.memcpy.p0.p0.i64(ptr %copy, ptr %launch, i64 {size}, i1 false)
+  %special = alloca [{count} x i32]
+  call void @llvm.memcpy.p0.p0.i64(ptr %special, ptr %copy, i64 24, i1 false)
+{setup}
+  %columns = zext i32 %nctaid.x to i64
+  %rows = zext i32 %nctaid.y to i64
+  br label %block
+block:
+  %number = phi i64 [%begin, %start], [%following, %tid.z.end]
+  %x = urem i64 %number, %columns
+  %rest = udiv i64 %number, %columns
+  %y = urem i64 %rest, %rows
+  %z = udiv i64 %rest, %rows
+  %ctaid.x = trunc i64 %x to i32
+  %ctaid.y = trunc i64 %y to i32
+  %ctaid.z = trunc i64 %z to i32
+{threads}
+  %following = add i64 %number, 1
+  %more = icmp slt i64 %following, %end
+  br i1 %more, label %block, label %done
+done:
+  ret void
+}}
+!0 = distinct !{{}}
+!1 = distinct !{{!1, !{{!"llvm.loop.parallel_accesses", !0}}}}"""
+
+_THREADS = """  br label %tid.{axis}.loop
+tid.{axis}.loop:
+  %tid.{axis} = phi i32 [{first}, %{outer}], [%tid.{axis}.next, %{latch}]
+{body}
+  %tid.{axis}.next = add nuw nsw i32 %tid.{axis}, 1
+  %tid.{axis}.more = icmp ult i32 %tid.{axis}.next, {last}
+  br i1 %tid.{axis}.more, label %tid.{axis}.loop, label %tid.{axis}.end{hint}
+tid.{axis}.end:"""
+
+_RUNS = """  br label %run.loop
+run.loop:
+  %first = phi i32 [0, %tid.y.loop], [%last, %tid.x.end]
+  %base = mul nuw nsw i32 %ctaid.x, %ntid.x
+  %flat = add nuw nsw i32 %base, %first
+  %run = udiv i32 %flat, {length}
+  %into = urem i32 %flat, {length}
+  %left = sub nuw nsw i32 {length}, %into
+  %reach = add nuw i32 %first, %left
+  %last = call i32 @llvm.umin.i32(i32 %reach, i32 %ntid.x)
+  store i32 %run, ptr %run.at
+{body}
+  %run.more = icmp ult i32 %last, %ntid.x
+  br i1 %run.more, label %run.loop, label %run.end
+run.end:"""
+
+
+def special(module: ptx.Module) -> list[str]:
+    """What each word of the array that every function gets is called. The launch brings the first six."""
+    return [*_SIZES, *_INDICES, "%run", *module.holes]
+
+
+def run_length(module: ptx.Module) -> int:
+    """The most threads in a row that every `.flat` division gives one quotient, or 0 if that is too few."""
+    length = math.gcd(*(int(i.operands[2]) for i in module.kernel.instructions() if ".flat" in i.opcode))
+    return length if length >= MIN_RUN else 0
+
+
+def work(module: ptx.Module) -> str:
+    """IR that defines `work`, for `hardware.threads`: it calls the kernel for a range of blocks."""
+    kernel, words = module.kernel, [name.removeprefix("%") for name in special(module)]
+    *starts, size = (HEADER.size + offset for offset in ptx.offsets(kernel.parameters))
+    setup = [f"  %{name}.at = getelementptr i32, ptr %special, i32 {i}" for i, name in enumerate(words)]
+    setup += map(_HOLE.format, module.holes)
+    setup += [f"  store i32 {value}, ptr {name}.at" for name, value in module.sizes.items()]
+    setup += [f"  {name} = load i32, ptr {name}.at" for name in _SIZES]
+    setup += [f"  %at{start} = getelementptr i8, ptr %copy, i32 {start}" for start in starts]
+    body = "".join(f"  store i32 {name}, ptr {name}.at\n" for name in _INDICES)
+    body += f'  call void @"ptx {kernel.name}"(ptr %special{"".join(f", ptr %at{at}" for at in starts)})'
+    if length := run_length(module):
+        body = _RUNS.format(
+            length=length, body=_threads("x", "run.loop", "tid.x.loop", body, "%first", "%last")
+        )
+    else:
+        body = _threads("x", "tid.y.loop", "tid.x.loop", body)
+    body = _threads("y", "tid.z.loop", "run.end" if length else "tid.x.end", body)
+    body = _threads("z", "block", "tid.y.end", body)
+    return _WORK.format(size=size, count=len(words), setup="\n".join(setup), threads=body)
+
+
+def _threads(axis: str, outer: str, latch: str, body: str, first: str = "0", last: str = "") -> str:
+    """A loop that is entered from the label `outer`, and whose `body` ends under the label `latch`."""
+    last, hint = last or f"%ntid.{axis}", ", !llvm.loop !1" if axis == "x" else ""
+    return _THREADS.format(axis=axis, outer=outer, latch=latch, body=body, first=first, last=last, hint=hint)
