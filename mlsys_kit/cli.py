@@ -35,7 +35,7 @@ def monitor(
     ops: Annotated[bool, typer.Option("--ops", help="Also time each torch op.")] = False,
     timeline: Annotated[bool, typer.Option("--timeline", help="Also keep a timeline.")] = False,
 ) -> None:
-    """Run SCRIPT under the monitor, also under torchrun or mpiexec. What follows SCRIPT goes to the script."""
+    """Run SCRIPT under the monitor, also under torchrun or mpiexec. What follows SCRIPT is passed to it."""
     from mlsys_kit.monitor.script import run
 
     run(script, context.args, out, ops=ops, timeline=timeline)

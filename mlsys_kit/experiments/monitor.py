@@ -122,7 +122,7 @@ def accuracy(size: int = 768, repeats: int = 10) -> pd.DataFrame:
 
 
 def run_times(make: Callable[[], Any], steps: int, repeats: int) -> pd.DataFrame:
-    """Times of `make().run(steps)` with and without a Monitor, in turns. On several ranks, call it on each."""
+    """Times of `make().run(steps)` with and without a Monitor, in turns. Every rank calls this."""
     application, rows = make(), []
     application.run(steps)
 

@@ -1,7 +1,7 @@
 """The thin layer over CUPTI's activity API: switch records on and off, and get the buffers that it fills.
 
 CUPTI asks for buffers from inside CUDA calls, while it holds locks. A callback in Python would wait there for
-the interpreter's lock, whose holder may be waiting for CUPTI's. So the callbacks are a few machine instructions
+the interpreter's lock, whose holder may be waiting for CUPTI's. So the callbacks are a few instructions
 that pass addresses through two pipes: one of empty buffers and one of full ones. When no buffer is empty,
 CUPTI drops records and counts them, and memory stays fixed.
 """
@@ -45,7 +45,7 @@ define void @complete(ptr %context, i32 %stream, ptr %buffer, i64 %size, i64 %va
   ret void
 }}
 
-; CLOCK_REALTIME, which is CUPTI's default. After torch.profiler has run, CUPTI counts processor cycles instead.
+; CLOCK_REALTIME, CUPTI's default. After torch.profiler has run, CUPTI counts processor cycles instead.
 define i64 @clock() {{
   %time = alloca [2 x i64]
   %second = getelementptr i64, ptr %time, i64 1
@@ -156,7 +156,7 @@ class Cupti:
         return name.value.decode() if name.value else f"CUDA call {number}"
 
     def records(self) -> Iterator[np.ndarray]:
-        """For each full buffer, a copy of the first bytes of each record: uint8 [records, LONGEST_READ_BYTES]."""
+        """For each full buffer, the first bytes of each record: uint8 [records, LONGEST_READ_BYTES]."""
         messages = b""
         with contextlib.suppress(BlockingIOError):
             messages = os.read(self._full, 16 * 4096)

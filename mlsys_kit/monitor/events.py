@@ -62,12 +62,15 @@ def blank(count: int = 0) -> np.ndarray:
 
 
 def joined(*batches: np.ndarray) -> np.ndarray:
+    """May be one of `batches` itself, and not a copy."""
+    if len(filled := [batch for batch in batches if len(batch)]) == 1:
+        return filled[0]
     # numpy copies records field by field, but opaque bytes in one move.
     return np.concatenate([batch.view(f"V{EVENT.itemsize}") for batch in batches]).view(EVENT)
 
 
 def of_kind(events: np.ndarray, *kinds: Kind) -> np.ndarray:
-    return events.compress(np.isin(np.arange(len(Kind)), kinds)[events["kind"]])
+    return events.compress(np.bincount(kinds, minlength=len(Kind)).astype(bool)[events["kind"]])
 
 
 def in_order(events: np.ndarray) -> np.ndarray:
@@ -94,16 +97,17 @@ class Names(dict[str, int]):
         return self[f"{self.texts[outer]}/{name}" if outer else name]
 
     def contain(self, numbers: np.ndarray, word: str) -> np.ndarray:
-        distinct, places = np.unique(numbers, return_inverse=True)
-        return np.array([word in self.texts[number] for number in distinct], bool)[places]
+        found = np.bincount(numbers) > 0
+        found[found] = [word in self.texts[number] for number in np.flatnonzero(found).tolist()]
+        return found[numbers]
 
 
 def outermost(events: np.ndarray) -> np.ndarray:
     """Those of one thread's events that lie inside no other, in order."""
-    events = events.take(np.lexsort((-events["end_ns"], events["start_ns"])))
-    keep = np.ones(len(events), bool)
-    keep[1:] = events["end_ns"][1:] > np.maximum.accumulate(events["end_ns"])[:-1]
-    return events.compress(keep)
+    order = np.lexsort((-events["end_ns"], events["start_ns"]))
+    ends_ns, keep = events["end_ns"][order], np.ones(len(events), bool)
+    keep[1:] = ends_ns[1:] > np.maximum.accumulate(ends_ns)[:-1]
+    return events.take(order[keep])
 
 
 def book(events: np.ndarray, regions: np.ndarray, ops: np.ndarray) -> None:

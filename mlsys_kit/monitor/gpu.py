@@ -1,4 +1,4 @@
-"""The collector for CUDA: CUPTI's records of calls, kernels and copies, from any library, decoded as events."""
+"""The collector for CUDA: CUPTI's records of calls, kernels and copies, from any library, as events."""
 
 import ctypes
 import functools
@@ -129,7 +129,7 @@ class Collector:
 
 
 def decode(records: np.ndarray, names: Names, cupti: Cupti) -> np.ndarray:
-    """`records` is uint8 [count, LONGEST_READ_BYTES]. Python runs once per distinct name, never per record."""
+    """`records` is uint8 [count, LONGEST_READ_BYTES]. Python runs once per distinct name, not per record."""
     activities, batches = records.view(np.uint32)[:, 0], []
     for activity, layout in LAYOUTS.items():
         fields = records[activities == activity].view(layout)[:, 0]

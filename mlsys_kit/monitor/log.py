@@ -47,7 +47,7 @@ class RankLog(msgspec.Struct, kw_only=True):
         return RankLog(
             totals=sweep.totals(wall_ns),
             table=sweep.table.rows(),
-            timeline=sweep.timeline.tobytes(),
+            timeline=bytes(sweep.timeline),
             texts=list(sweep.names.texts) if len(sweep.timeline) else [],
             **fields,
         )

@@ -1,4 +1,4 @@
-"""The collector for mpi4py: point-to-point and collective calls, of buffers and of objects, and their waits."""
+"""The collector for mpi4py: point-to-point and collective calls, of buffers and objects, and their waits."""
 
 import functools
 import inspect
@@ -14,9 +14,10 @@ from mlsys_kit.monitor.hooks import wrap
 from mlsys_kit.monitor.recorder import Recorder
 
 _SENDS = "send bsend ssend rsend sendrecv sendrecv_replace".split()  # noqa: SIM905
-_OTHERS = """recv probe mprobe barrier bcast gather gatherv scatter scatterv allgather allgatherv alltoall alltoallv
-alltoallw reduce allreduce reduce_scatter reduce_scatter_block scan exscan neighbor_allgather neighbor_allgatherv
-neighbor_alltoall neighbor_alltoallv neighbor_alltoallw wait waitall waitany waitsome""".split()  # noqa: SIM905
+_OTHERS = """recv probe mprobe barrier bcast gather gatherv scatter scatterv allgather allgatherv alltoall
+alltoallv alltoallw reduce allreduce reduce_scatter reduce_scatter_block scan exscan neighbor_allgather
+neighbor_allgatherv neighbor_alltoall neighbor_alltoallv neighbor_alltoallw
+wait waitall waitany waitsome""".split()  # noqa: SIM905
 
 
 def attach(undo: ExitStack, recorder: Recorder) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,40 +44,60 @@ class Profile:
     @cached_property
     def ranks(self) -> pd.DataFrame:
         """One row of totals for each rank."""
-        rows = [(log.rank, *msgspec.structs.astuple(log.totals)) for log in self.logs]
-        ranks = _frame(rows, ("rank", *Totals.__struct_fields__)).set_index("rank")
+        import pandas as pd
+
+        totals = _columns([log.totals for log in self.logs], Totals)
+        wall_s, busy_s, span_s = totals["wall_s"], totals["gpu_busy_s"], totals["gpu_span_s"]
         # With NCCL the host only queues a collective; what waits for other ranks is the kernel.
-        exposed_s = ranks.gpu_comm_s - ranks.comm_overlap_s
-        comm_wait_s = exposed_s.where(ranks.gpu_comm_s > 0, ranks.host_comm_s)
-        return ranks.assign(
-            gpu_idle_s=ranks.gpu_span_s - ranks.gpu_busy_s,
-            gpu_utilisation=(ranks.gpu_busy_s / ranks.wall_s).where(ranks.gpu_span_s > 0),
-            comm_wait_s=comm_wait_s,
-            work_s=ranks.wall_s - comm_wait_s,
-            overflowed=[sum(row.count for row in log.table if row.name == OVERFLOW) for log in self.logs],
-        )
+        exposed_s = totals["gpu_comm_s"] - totals["comm_overlap_s"]
+        comm_wait_s = np.where(totals["gpu_comm_s"] > 0, exposed_s, totals["host_comm_s"])
+        derived = {
+            "gpu_idle_s": span_s - busy_s,
+            "gpu_utilisation": busy_s / np.where((span_s > 0) & (wall_s > 0), wall_s, np.nan),
+            "comm_wait_s": comm_wait_s,
+            "work_s": wall_s - comm_wait_s,
+            "overflowed": [sum(row.count for row in log.table if row.name == OVERFLOW) for log in self.logs],
+        }
+        return pd.DataFrame(totals | derived, pd.Index([log.rank for log in self.logs], name="rank"))
 
     @cached_property
     def calls(self) -> pd.DataFrame:
         """IPM's table. `region` is the path around a row, and a region is itself a row of kind "region"."""
-        rows = [(log.rank, *msgspec.structs.astuple(row)) for log in self.logs for row in log.table]
-        calls = _frame(rows, ("rank", *Row.__struct_fields__), texts=("kind", "name", "region", "site"))
-        first = ["rank", "region", "name", "count", "total_s", "min_s", "max_s"]
-        return calls[first + [column for column in calls if column not in first]]
+        import pandas as pd
+
+        columns = _columns([row for log in self.logs for row in log.table], Row)
+        ranks = np.repeat([log.rank for log in self.logs], [len(log.table) for log in self.logs])
+        first = {name: columns[name] for name in ("region", "name", "count", "total_s", "min_s", "max_s")}
+        return pd.DataFrame({"rank": ranks, **first, **columns}, copy=False)
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        """Each call over all ranks, longest first. `imbalance` is its largest rank total over the mean, less 1."""
-        sums = self.calls.groupby(["kind", "name", "rank"])[["count", "size_bytes", "total_s"]].sum()
-        by_call = sums.groupby(["kind", "name"])
-        summary = by_call.sum()
-        summary["wall_share"] = summary.total_s / self.ranks.wall_s.sum()
-        summary["imbalance"] = by_call.total_s.max() * len(self.logs) / summary.total_s - 1
-        return summary.sort_values("total_s", ascending=False).reset_index()
+        """Each call over all ranks, longest first. `imbalance` is the top rank over the mean, less 1."""
+        import pandas as pd
+
+        sums: dict[tuple[str, str], tuple[int, ...]] = {}
+        for log in self.logs:
+            own_ns: dict[tuple[str, str], int] = {}
+            for row in log.table:
+                call = row.kind, row.name
+                own_ns[call] = own_ns.get(call, 0) + row.total_ns
+                count, size, total, top = sums.get(call, (0, 0, 0, 0))
+                top = max(top, own_ns[call])
+                sums[call] = count + row.count, size + row.size_bytes, total + row.total_ns, top
+        calls = sorted(sums, key=lambda call: -sums[call][2])
+        kinds, names = np.array(calls, object).reshape(-1, 2).T
+        counts, sizes, totals_ns, tops_ns = (
+            np.array([sums[call] for call in calls], np.int64).reshape(-1, 4).T
+        )
+        wall_ns = sum(log.totals.wall_ns for log in self.logs) or np.nan
+        figures = {"count": counts, "size_bytes": sizes, "total_s": totals_ns / 1e9}
+        imbalance = tops_ns / np.where(totals_ns, totals_ns, np.nan) * len(self.logs) - 1
+        shares = {"wall_share": totals_ns / wall_ns, "imbalance": imbalance}
+        return pd.DataFrame({"kind": kinds, "name": names, **figures, **shares})
 
     @property
     def imbalance(self) -> float:
-        """The busiest rank's work over the mean, less 1. Work is the time not spent waiting for other ranks."""
+        """The busiest rank's work over the mean, less 1. Work is all but waiting for other ranks."""
         work_s = self.ranks.work_s
         return float(work_s.max() / work_s.mean() - 1) if work_s.mean() > 0 else 0.0
 
@@ -168,7 +189,7 @@ class Profile:
 
 
 def load(path: str | os.PathLike[str], timeline: int = 200_000) -> Profile:
-    """Our logs or PyTorch profiler traces: one file, or a folder. Of a trace, the last `timeline` events are kept."""
+    """A file or folder of our logs or of PyTorch profiler traces, whose last `timeline` events are kept."""
     return Profile(*reading.read(Path(path).expanduser(), timeline))
 
 
@@ -192,15 +213,13 @@ def compare(before: Profile, after: Profile) -> pd.DataFrame:
     return pd.concat([totals, calls.sort_values("change_s", key=abs, ascending=False)]).reset_index()
 
 
-def _frame(rows: list[tuple], columns: tuple[str, ...], texts: tuple[str, ...] = ()) -> pd.DataFrame:
+def _columns(rows: list, layout: type[msgspec.Struct]) -> dict[str, np.ndarray]:
     """Whole nanoseconds add up exactly, and seconds are what people read."""
-    import pandas as pd
-
-    data = {}
-    for column, values in zip(columns, zip(*rows, strict=True) if rows else [()] * len(columns), strict=True):
-        array = np.array(values, object if column in texts else np.int64)
-        data.update({f"{column[:-3]}_s": array / 1e9} if column.endswith("_ns") else {column: array})
-    return pd.DataFrame(data)
+    columns = {}
+    for name, kind in layout.__annotations__.items():
+        values = np.fromiter(map(attrgetter(name), rows), object if kind is str else np.int64, len(rows))
+        columns.update({f"{name[:-3]}_s": values / 1e9} if name.endswith("_ns") else {name: values})
+    return columns
 
 
 def _ranks_in_words(ranks: list[int]) -> str:

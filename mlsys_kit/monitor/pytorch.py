@@ -102,7 +102,7 @@ def _watch_input(undo: ExitStack, recorder: Recorder) -> None:
 
 
 class _Communication:
-    """Every collective passes through the dispatcher, also those that DistributedDataParallel starts from C++.
+    """Every collective passes through the dispatcher, also those that are started from C++.
 
     There a call is only started. A blocking call then waits at once, so its event is held back for that wait.
     """
@@ -175,7 +175,7 @@ class _Communication:
             self.recorder.record(head, start_ns, now_ns())
 
     def _watch_backward(self) -> None:
-        """DistributedDataParallel waits in C++, in a callback at the end of backward. Put one of ours on each side."""
+        """DistributedDataParallel waits in a C++ callback after backward. Put one of ours on each side."""
         task = torch._C._current_graph_task_id()
         if task in (NONE, self.watched_backward):
             return
@@ -203,7 +203,7 @@ def _world_rank(boxed_group: Any, rank: int) -> int:
 
 
 class Ops(TorchDispatchMode):
-    """Times each op that this thread runs, backward ones too. Code that torch.compile compiled stays compiled."""
+    """Times each op that this thread runs, backward ones too. Compiled code stays compiled."""
 
     supports_higher_order_operators = True
 

@@ -117,7 +117,7 @@ def _read_file(file: Path, timeline: int) -> list[RankLog]:
 
 
 def _parse(file: Path, trace: Trace) -> _Document:
-    """Records go to `trace` a piece at a time, so a trace is never in memory as text. The rest is returned."""
+    """Records go to `trace` a piece at a time, so its text is never held whole. The rest is returned."""
     held, taken_bytes, retry_bytes = bytearray(), 0, 0
     for piece in _pieces(file):
         held += piece
@@ -155,7 +155,7 @@ def _take_records(held: bytearray, trace: Trace) -> int:
         return 0
     first, last = begin.end(), cut.start(1)
     try:
-        records = _decode(f"[{held[first:last].decode(errors='replace')}]")
+        records = trace.parse(f"[{held[first:last].decode(errors='replace')}]")
     except msgspec.DecodeError:
         return 0
     trace.add(records)

@@ -1,6 +1,7 @@
-"""The hot path of a live run: an event is 64 bytes appended to a list, and the sweep takes thousands at once."""
+"""The hot path of a live run: an event is 64 bytes added to a list, which the sweep takes in batches."""
 
 import contextlib
+import functools
 import os
 import struct
 import sys
@@ -9,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from time import perf_counter_ns as now_ns
 from time import time_ns
+from types import FrameType
 
 import numpy as np
 
@@ -28,20 +30,20 @@ compiling: Callable[[], bool] = lambda: False  # noqa: E731  (torch's own test, 
 
 
 class Scope:
-    """One region at one place in one thread's tree of regions."""
+    """One region at one place in one thread's tree of regions. It cannot be open twice at once."""
 
-    __slots__ = ("head", "inner", "name", "path")
+    __slots__ = ("head", "inner", "name", "path", "start_ns")
 
     def __init__(self, name: str | None, path: int, head: bytes) -> None:
-        self.name, self.path, self.head = name, path, head
+        self.name, self.path, self.head, self.start_ns = name, path, head, 0
         self.inner: dict[str, Scope] = {}
 
 
-class Stack(list[tuple[Scope, int]]):
-    """One thread's open regions with their start times, above a root that never closes."""
+class Stack:
+    """One thread's open regions, above a root that never closes."""
 
     def __init__(self) -> None:
-        super().__init__([(Scope(None, 0, b""), 0)])
+        self.scopes = [Scope(None, 0, b"")]
         self.thread, self.pthread = threading.get_native_id(), threading.get_ident()
 
 
@@ -66,7 +68,7 @@ class Recorder:
     def head(self, kind: Kind, name: str, size_bytes: int = 0, partner: int = NONE) -> bytes:
         """The description of an event of this thread, in its present region, at the user's present line."""
         stack, names = self.local.stack, self.names
-        outer = stack[-1][0].path
+        outer = stack.scopes[-1].path
         link = names.path(outer, name) if kind == Kind.REGION else 0
         texts = names[name], outer, names[_users_line()]
         return _pack_head(kind, *texts, stack.thread, NONE, NONE, partner, size_bytes, link)
@@ -100,15 +102,13 @@ class Recorder:
 
     def open_regions(self) -> np.ndarray:
         """As events that end now."""
-        opened = [region for stack in self.stacks() for region in stack[1:]]
+        opened = [(scope.head, scope.start_ns) for stack in self.stacks() for scope in stack.scopes[1:]]
         end_ns = now_ns()
-        return np.frombuffer(
-            b"".join(scope.head + _pack_times(start, end_ns) for scope, start in opened), EVENT
-        )
+        return np.frombuffer(b"".join(head + _pack_times(start, end_ns) for head, start in opened), EVENT)
 
 
 class region(contextlib.ContextDecorator):
-    """`with region("step"):`, or `@region("step")`. Regions nest, and all that happens inside is booked to them.
+    """`with region("step"):`, or `@region("step")`. Regions nest, and what happens inside is booked to them.
 
     Without a running Monitor, or inside code that torch.compile compiles, a region does nothing.
     """
@@ -120,19 +120,20 @@ class region(contextlib.ContextDecorator):
 
     def __enter__(self) -> None:
         if not compiling() and (recorder := active) is not None:
-            stack = recorder.local.stack
-            outer = stack[-1][0]
-            stack.append((outer.inner.get(self.name) or recorder.scope(outer, self.name), now_ns()))
+            scopes = recorder.local.stack.scopes
+            scope = scopes[-1].inner.get(self.name) or recorder.scope(scopes[-1], self.name)
+            scope.start_ns = now_ns()
+            scopes.append(scope)
 
     def __exit__(self, _type: object, _error: object, _traceback: object) -> None:
         if not compiling() and (recorder := active) is not None:
-            end_ns, stack = now_ns(), recorder.local.stack
-            depth = len(stack) - 1
-            while depth and stack[depth][0].name != self.name:  # generators close their regions in any order
+            end_ns, scopes = now_ns(), recorder.local.stack.scopes
+            depth = len(scopes) - 1
+            while depth and scopes[depth].name != self.name:  # generators close their regions in any order
                 depth -= 1
             if depth:  # else the region began before the monitor did
-                scope, start_ns = stack.pop(depth)
-                recorder.record(scope.head, start_ns, end_ns)
+                scope = scopes.pop(depth)
+                recorder.record(scope.head, scope.start_ns, end_ns)
 
 
 def epoch_ns() -> int:
@@ -141,18 +142,25 @@ def epoch_ns() -> int:
 
 
 def _users_line() -> str:
-    frame = sys._getframe(2)
-    while f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
-        if frame.f_back is None:
-            return ""
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        if file := _users_file(frame.f_globals.get("__name__"), frame.f_code.co_filename):
+            return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
-    file = frame.f_code.co_filename.rpartition(os.sep)[2]
+    return ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _users_file(module: str | None, path: str) -> str:
+    if f"{module}.".startswith(_LIBRARIES):
+        return ""
+    file = os.path.basename(path)
     in_cell = file[:-3].isdigit() or file.startswith("<ipython-input")  # as Jupyter and IPython name them
-    return f"{'cell' if in_cell else file}:{frame.f_lineno}"
+    return "cell" if in_cell else file
 
 
 def _stop_in_child() -> None:
-    """A forked DataLoader worker has a copy of the recorder, perhaps with its lock held. It must not use it."""
+    """A forked DataLoader worker has a copy of the recorder, perhaps locked, and must not use it."""
     global active
     active = None
 

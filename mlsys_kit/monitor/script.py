@@ -18,7 +18,7 @@ OTHERS_TIMEOUT_S = 5.0  # how long rank 0 waits for the other logs before it pri
 
 
 def run(script: Path, arguments: list[str], folder: Path, *, ops: bool, timeline: bool) -> None:
-    """Each rank writes its log to `folder`, and rank 0 prints the banner. The script's exit status is kept."""
+    """Each rank writes its log to `folder`, and rank 0 prints the banner. The exit status is kept."""
     rank, world_size = launched_as()
     folder, process = folder.absolute(), os.getpid()
     _set_aside(folder, rank, world_size)
@@ -64,7 +64,7 @@ def _show_as_python_would(error: Exception, script: Path) -> None:
 
 
 def _set_aside(folder: Path, rank: int, world_size: int) -> None:
-    """The last run's logs move to `previous`. The ranks share the job, as that run may have had more of them."""
+    """The last run's logs move to `previous`. The ranks share the job, as that run may have had more."""
     previous = folder / "previous"
     previous.mkdir(parents=True, exist_ok=True)
     for path in [*previous.iterdir(), *folder.iterdir()]:
@@ -85,8 +85,8 @@ def _gather(folder: Path, timeout_s: float) -> Profile:
 def _log_on_sigterm(undo: ExitStack, monitor: Monitor) -> None:
     """When one rank fails, torchrun and Slurm send SIGTERM to the rest. Write the log, and then die as asked.
 
-    A Python handler runs only once the main thread returns from C, which in a collective may be never. But the
-    signal's number goes at once to the wake-up pipe, where a thread waits for it.
+    A Python handler runs only once the main thread returns from C, which in a collective may be never. But
+    the signal's number goes at once to the wake-up pipe, where a thread waits for it.
     """
     if sys.platform == "win32" or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         return

@@ -1,4 +1,4 @@
-"""A live run: attach the collectors, keep a log on disk if asked, and take everything off again at the end."""
+"""A live run: attach the collectors, keep a log on disk if asked, and take everything off at the end."""
 
 import datetime
 import importlib
@@ -45,9 +45,9 @@ def launched_as() -> tuple[int, int]:
 class Monitor:
     """Watches this process: regions, CUDA, torch.distributed, mpi4py and DataLoaders.
 
-    `ops` also times each torch op, which costs microseconds an op. `timeline` keeps the last so many events, or
-    200,000 if True. `rows` bounds the table. `log` is a folder for this rank's log, written at the end and at
-    checkpoints on the way, so that even a killed rank leaves one. Ranks never talk to each other on our account.
+    `ops` also times each torch op, which costs microseconds an op. `timeline` keeps the last so many events,
+    or 200,000 if True. `rows` bounds the table. `log` is a folder for this rank's log, written at the end and
+    at checkpoints, so that even a killed rank leaves one. Ranks never talk to each other on our account.
     """
 
     def __init__(

@@ -46,11 +46,11 @@ class Totals(msgspec.Struct):
 
 
 class Sweep:
-    """Device records come out of order, so the newest `window` events wait for those that belong before them."""
+    """Device records come out of order, so the newest `window` events wait for any that precede them."""
 
     def __init__(self, names: Names, rows: int, timeline: int = 0, window: int = 0) -> None:
         self.names, self.table, self.window = names, Table(names, rows), window
-        self.timeline, self.timeline_limit = blank(), timeline
+        self.timeline, self.timeline_limit = bytearray(), timeline  # a bytearray drops its front for free
         self.waiting = self.launches = blank()
         self.sums: Counter[str] = Counter()
         self.reach_ns: dict[str, int] = {}
@@ -70,7 +70,8 @@ class Sweep:
         """A copy that has also seen the events `last`, and has nothing left waiting. This sweep can go on."""
         twin = copy.copy(self)
         twin.table, twin.sums, twin.reach_ns = self.table.copy(), self.sums.copy(), self.reach_ns.copy()
-        twin.leads_ns, twin.waiting = self.leads_ns.copy(), joined(self.waiting, last)
+        twin.leads_ns, twin.timeline = self.leads_ns.copy(), self.timeline.copy()
+        twin.waiting = joined(self.waiting, last)
         if len(twin.waiting):
             twin._fold(0)
         return twin
@@ -113,8 +114,9 @@ class Sweep:
             self.launches = launches[max(len(launches) - self.window, 0) :].copy()
         self.table.add(due)
         if self.timeline_limit:
-            self.timeline = joined(self.timeline, due)[-self.timeline_limit :].copy()
-        rest = due.compress(due["kind"] > Kind.OP)
+            self.timeline += due[-self.timeline_limit :].view(np.uint8).data
+            del self.timeline[: -self.timeline_limit * due.itemsize]
+        rest = due.compress((due["kind"] > Kind.OP) & (due["kind"] != Kind.API))
         if len(rest):
             self._measure(in_order(rest))
 
@@ -131,9 +133,8 @@ class Sweep:
         for field in ("region", "site", "thread"):
             events[field][work] = calls[field]
 
-        to_host = self.names.contain(events["name"][work], "DtoH") & self.names.contain(
-            calls["name"], "Memcpy"
-        )
+        to_host = self.names.contain(events["name"][work], "DtoH")
+        to_host &= self.names.contain(calls["name"], "Memcpy")
         idle = calls.compress(to_host)
         idle["end_ns"] = events["start_ns"][work[to_host]].clip(idle["start_ns"], idle["end_ns"])
         idle["kind"], idle["stream"] = Kind.IDLE, NONE
@@ -180,7 +181,7 @@ class Sweep:
         return (starts_ns - before_ns).clip(min=0), added_ns
 
     def _count_tiny(self, work: np.ndarray, gaps_ns: np.ndarray, added_ns: np.ndarray) -> None:
-        """Fusing a tiny kernel into a tiny one just before it would remove its start-up, and the gap between."""
+        """Fusing a tiny kernel into a tiny one just before it removes its start-up, and the gap between."""
         tiny = (work["kind"] == Kind.KERNEL) & (work["end_ns"] - work["start_ns"] < TINY_KERNEL_NS)
         tiny = np.append(self.after_tiny, tiny)
         self.after_tiny = bool(tiny[-1])

@@ -6,6 +6,7 @@ import numpy as np
 from mlsys_kit.monitor.events import NONE, OVERFLOW, Kind, Names
 
 SIGNATURE = ("kind", "name", "region", "site", "thread", "device", "stream", "partner")
+_MIXER = 0x5851F42D4C957F2D  # any large odd number
 
 
 class Row(msgspec.Struct, array_like=True, gc=False):
@@ -30,14 +31,20 @@ class Table:
 
     def __init__(self, names: Names, limit: int) -> None:
         self.names, self.limit = names, limit
-        self.entries: dict[tuple[int, ...], tuple[int, int, int, int, int]] = {}
+        self.entries: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     def add(self, events: np.ndarray) -> None:
-        """Sorting brings equal signatures together, so Python runs once per signature and not per event."""
+        """Sorting by a hash brings equal signatures together, so Python runs per signature and not per event.
+
+        A collision would only split a signature's run in several, which `_update` joins again.
+        """
         buckets = (1 << np.frexp(events["size_bytes"])[1].astype(np.int64)) >> 1
         columns = [*(np.ascontiguousarray(events[field]) for field in SIGNATURE), buckets]
         varying = [column for column in columns if (column != column[0]).any()] or columns[:1]
-        order = np.lexsort(varying)
+        hashes = np.zeros(len(events), np.int64)
+        for column in varying:
+            hashes = hashes * _MIXER + column
+        order = np.argsort(hashes)
         changes = np.any([np.diff(column[order]) != 0 for column in varying], axis=0)
         firsts = np.flatnonzero(np.append(True, changes))
         durations_ns = (events["end_ns"] - events["start_ns"])[order]
@@ -46,23 +53,20 @@ class Table:
             np.add.reduceat(events["size_bytes"][order], firsts),
             *(fold.reduceat(durations_ns, firsts) for fold in (np.add, np.minimum, np.maximum)),
         )
-        signatures = np.stack([column[order[firsts]] for column in columns], axis=1).tolist()
-        for signature, entry in zip(signatures, np.stack(figures, axis=1).tolist(), strict=True):
-            self._update(tuple(signature), *entry)
+        earliest = np.minimum.reduceat(order, firsts)
+        turn = np.argsort(earliest)  # rows go to those that came first
+        signatures = zip(*(column[earliest[turn]].tolist() for column in columns), strict=True)
+        entries = zip(*(figure[turn].tolist() for figure in figures), strict=True)
+        for signature, entry in zip(signatures, entries, strict=True):
+            self._update(signature, entry)
 
-    def _update(
-        self, signature: tuple[int, ...], count: int, size: int, total: int, low: int, high: int
-    ) -> None:
-        if signature not in self.entries and len(self.entries) >= self.limit:
+    def _update(self, signature: tuple[int, ...], entry: tuple[int, ...]) -> None:
+        if len(self.entries) >= self.limit and signature not in self.entries:
             signature = (signature[0], self.names[OVERFLOW], 0, 0, NONE, NONE, NONE, NONE, 0)
-        old = self.entries.get(signature, (0, 0, 0, low, high))
-        self.entries[signature] = (
-            old[0] + count,
-            old[1] + size,
-            old[2] + total,
-            min(old[3], low),
-            max(old[4], high),
-        )
+        if old := self.entries.get(signature):
+            count, size, total, low, high = entry
+            entry = old[0] + count, old[1] + size, old[2] + total, min(old[3], low), max(old[4], high)
+        self.entries[signature] = entry
 
     def copy(self) -> "Table":
         twin = Table(self.names, self.limit)
@@ -72,6 +76,6 @@ class Table:
     def rows(self) -> list[Row]:
         texts, kinds = self.names.texts, [kind.name.lower() for kind in Kind]
         return [
-            Row(kinds[kind], texts[name], texts[region], texts[site], *rest, *entry)
-            for (kind, name, region, site, *rest), entry in self.entries.items()
+            Row(kinds[key[0]], texts[key[1]], texts[key[2]], texts[key[3]], *key[4:], *entry)
+            for key, entry in self.entries.items()
         ]

@@ -1,6 +1,6 @@
 """PyTorch profiler traces, from 2021 on and from ROCm too, as events."""
 
-import re
+import functools
 from array import array
 from ctypes import c_int32
 from decimal import Decimal
@@ -17,6 +17,7 @@ from mlsys_kit.monitor.sweep import Sweep
 
 ROWS = NAMES = 1 << 17  # more than a live run gets: a trace's events are in memory anyway
 MAX_DURATION_US = 9e15  # in nanoseconds, this just fits in 64 bits
+FLOAT_EXACT_US = 2**43  # up to here, which is 100 days, a float resolves nanoseconds
 
 _CATEGORIES = {
     "user_annotation": Kind.REGION,
@@ -27,8 +28,6 @@ _CATEGORIES = {
     **dict.fromkeys(("gpu_memset", "Memset"), Kind.MEMSET),
 }
 _ITEM_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
-_STEP_NUMBER = re.compile(r"(?<=^ProfilerStep)#\d+$")
-_label = attrgetter("cat", "name", "tid")
 
 
 class Arguments(msgspec.Struct, gc=False):
@@ -52,6 +51,14 @@ class Record(msgspec.Struct, gc=False):
     args: Arguments | None = None
 
 
+class _QuickRecord(Record):
+    ts: float = 0.0  # type: ignore[assignment]
+
+
+_parse_exactly = msgspec.json.Decoder(list[Record], strict=False).decode
+_parse_quickly = msgspec.json.Decoder(list[_QuickRecord], strict=False).decode
+
+
 class _Labels(dict[tuple[str, str, int | str], int]):
     """A trace repeats a few hundred triples of category, name and thread, so each is looked at once."""
 
@@ -62,11 +69,8 @@ class _Labels(dict[tuple[str, str, int | str], int]):
 
     def __missing__(self, label: tuple[str, str, int | str]) -> int:
         kind, name = _meaning(*label[:2])
-        # Device work gets its thread from its launch.
-        thread = NONE if kind >= Kind.KERNEL else c_int32(_number(label[2], NONE)).value
-        self.meanings.extend((kind, self.names[name], thread))
-        self[label] = len(self)
-        return self[label]
+        self.meanings.extend((kind, self.names[name], c_int32(_number(label[2], NONE)).value))
+        return self.setdefault(label, len(self))
 
 
 class Trace:
@@ -75,27 +79,38 @@ class Trace:
     def __init__(self) -> None:
         self.names, self.records = Names(NAMES), 0
         self._labels, self._events = _Labels(self.names), bytearray()
+        self._floats_will_do = True
+
+    def parse(self, text: str) -> list[Any]:
+        """Newer traces count from a recent base time, and then the slow decimals are not needed."""
+        if self._floats_will_do:
+            records = _parse_quickly(text)
+            if max(map(attrgetter("ts"), records), default=0) < FLOAT_EXACT_US:
+                return records
+            self._floats_will_do = False
+        return _parse_exactly(text)
 
     def add(self, records: list[Record]) -> None:
         self.records += len(records)
         records = [record for record in records if record.ph == "X" and record.cat in _CATEGORIES]
-        events, count = blank(len(records)), len(records)
-        labels = np.fromiter(map(self._labels.__getitem__, map(_label, records)), np.intp, count)
+        events, count, known = blank(len(records)), len(records), self._labels
+        labels = np.fromiter([known[each.cat, each.name, each.tid] for each in records], np.intp, count)
         meanings = np.frombuffer(self._labels.meanings, np.intc).reshape(-1, 3)[labels]
         events["kind"], events["name"], events["thread"] = meanings.T
         events["site"] = np.where(events["kind"] == Kind.OP, events["name"], 0)
-        events["start_ns"] = np.fromiter([record.ts * 1000 for record in records], np.int64, count)
+        events["start_ns"] = _nanoseconds([record.ts for record in records])
         durations_us = np.fromiter([record.dur for record in records], float, count)
         if not (abs(durations_us) < MAX_DURATION_US).all():
             raise ValueError(f"a record has a duration of {abs(durations_us).max()} us")
         events["end_ns"] = events["start_ns"] + np.rint(durations_us * 1000).astype(np.int64)
 
         def arguments(chosen: np.ndarray) -> list[Arguments]:
-            return [record.args or Arguments() for record in compress(records, chosen.tolist())]
+            return [record.args or Arguments() for record in compress(records, chosen.tobytes())]
 
         linked, on_device = events["kind"] >= Kind.API, events["kind"] >= Kind.KERNEL
         events["link"][linked] = _numbers([each.correlation for each in arguments(linked)])
         work = arguments(on_device)
+        events["thread"][on_device] = NONE  # it comes from the launch
         events["device"][on_device] = _numbers([each.device for each in work])
         events["stream"][on_device] = _numbers([each.stream for each in work])
         events["size_bytes"][on_device] = _numbers(
@@ -115,6 +130,7 @@ class Trace:
         return RankLog.of(sweep, wall_ns, **fields)
 
 
+@functools.lru_cache(maxsize=4096)  # the ranks of a job have the same names
 def _meaning(category: str, name: str) -> tuple[Kind, str]:
     kind = _CATEGORIES[category]
     if kind == Kind.API:
@@ -125,9 +141,16 @@ def _meaning(category: str, name: str) -> tuple[Kind, str]:
         return Kind.INPUT, "DataLoader"
     if name.startswith(("nccl:", "gloo:", "mpi:")):
         return Kind.COMM, name
-    if _STEP_NUMBER.search(name):  # an op, in 2021
+    if name.startswith("ProfilerStep#"):  # an op, in 2021
         return Kind.REGION, "ProfilerStep"
     return kind, name
+
+
+def _nanoseconds(times_us: list[Any]) -> np.ndarray:
+    if times_us and isinstance(times_us[0], float):
+        fractions, wholes = np.modf(np.array(times_us).clip(min=0))
+        return wholes.astype(np.int64) * 1000 + np.rint(fractions * 1000).astype(np.int64)
+    return np.array([time_us * 1000 for time_us in times_us], np.int64)
 
 
 def _number(value: object, default: int) -> int:
@@ -137,7 +160,10 @@ def _number(value: object, default: int) -> int:
 
 
 def _numbers(values: list[Any]) -> np.ndarray:
-    return np.array([value if type(value) is int else _number(value, 0) for value in values], np.int64)
+    try:
+        return np.fromiter(values, np.int64, len(values))
+    except (TypeError, ValueError):
+        return np.array([_number(value, 0) for value in values], np.int64)
 
 
 def _message_bytes(arguments: Arguments) -> int:

@@ -1,4 +1,4 @@
-"""One training loop in which a fault can be planted, and fixed. It runs on a real GPU, or on a model of one."""
+"""One training loop in which a fault can be planted, and fixed. It runs on a GPU, or on a model of one."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def round_trip(gpu: Gpu) -> None:
 
 
 class SimulatedGpu:
-    """A host clock, and for each stream the time at which it is next free. The constants are round guesses."""
+    """A host clock, and for each stream the time when it is next free. The constants are round guesses."""
 
     LAUNCH_NS, BETWEEN_KERNELS_NS, TINY_NS = 6_000, 1_000, 2_000
     PAGEABLE_BYTES_PER_NS, PINNED_BYTES_PER_NS = 10, 25
@@ -124,7 +124,7 @@ class SimulatedGpu:
         self._call(Kind.API, "cudaMemcpy", self._queue(Kind.COPY, name, time_ns, self.MAIN, size_bytes))
 
     def _queue(self, kind: Kind, name: str, time_ns: int, stream: int, size_bytes: int = 0) -> int:
-        """Work starts once it is launched and its stream is free. The next event is the call that launches it."""
+        """Work starts once it is launched and its stream is free. The next event is its launch."""
         start_ns = max(self.now_ns + self.LAUNCH_NS, self.free_ns[stream] + self.BETWEEN_KERNELS_NS)
         self.free_ns[stream] = start_ns + time_ns
         self._emit(kind, name, start_ns, start_ns + time_ns, len(self.events) + 1, stream, size_bytes)

@@ -1,4 +1,4 @@
-"""`mlsys-kit monitor` on unmodified scripts: alone, under mpiexec and under torchrun. All stays on loopback."""
+"""`mlsys-kit monitor` on unmodified scripts: alone, under mpiexec and under torchrun. All on loopback."""
 
 import os
 import pickle
@@ -96,7 +96,8 @@ rank, size = world.rank, world.size
 right, left = (rank + 1) % size, (rank - 1) % size
 for _ in range(3):
     received = np.empty(10 * (left + 1))
-    MPI.Request.Waitall([world.Isend(np.full(10 * (rank + 1), 1.0 * rank), right), world.Irecv(received, left)])
+    sent = np.full(10 * (rank + 1), 1.0 * rank)
+    MPI.Request.Waitall([world.Isend(sent, right), world.Irecv(received, left)])
 total = np.ones(100, np.float32)
 world.Allreduce(MPI.IN_PLACE, total)
 world.Iallreduce(MPI.IN_PLACE, total).Wait()
@@ -132,12 +133,17 @@ def test_under_mpiexec_counts_bytes_and_partners_are_exact(launch, mpiexec, size
             *ends.get(rank, []),
         ]
         assert sorted(calls[["name", "partner", "count", "size_bytes"]].values.tolist()) == sorted(expected)
-        assert calls.site[calls.name == "MPI_Allreduce"].tolist() == ["train.py:11"]
+        assert calls.site[calls.name == "MPI_Allreduce"].tolist() == ["train.py:12"]
     assert profile.matrix.values.sum() == 240 * sum(range(size + 1)) + 24
 
 
 def test_when_an_mpi_rank_raises_nothing_hangs_and_the_others_leave_their_logs(launch, mpiexec):
-    source = "from mpi4py import MPI\nworld = MPI.COMM_WORLD\nworld.Barrier()\n1 / (world.rank - 1)\nworld.Barrier()"
+    source = """
+from mpi4py.MPI import COMM_WORLD as world
+world.Barrier()
+1 / (world.rank - 1)
+world.Barrier()
+"""
     done, profile = launch(source, launcher=mpiexec(2))
     assert done.returncode != 0
     assert "Rank 1. Did not finish: raised ZeroDivisionError." in profile.notes

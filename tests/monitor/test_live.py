@@ -93,9 +93,7 @@ def test_endless_names_overflow_visibly_and_leave_room_for_other_names():
         assert len(run._recorder.names) < 120
     assert len(run.profile.calls) == 51
     assert run.profile.calls["count"].sum() == 5000
-    named = run.profile.calls.name.str.startswith("step").sum()
-    assert named >= 49
-    assert f"{5000 - named:,} events found the table full" in run.profile.banner()
+    assert "4,950 events found the table full" in run.profile.banner()
     assert "(overflow)" in run.profile.banner(rows=1).splitlines()[-4]
 
 

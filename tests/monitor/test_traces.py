@@ -3,11 +3,13 @@
 import gzip
 import json
 
+import numpy as np
 import pytest
 import torch
 
 from mlsys_kit import monitor
 from mlsys_kit.monitor import reading
+from mlsys_kit.monitor.events import EVENT
 
 COLUMNS = {
     "span_ns": "gpu_span_s",
@@ -75,6 +77,15 @@ def test_fractions_of_a_microsecond_since_1970_are_exact(tmp_path):
     assert monitor.load(path).logs[0].totals.gpu_busy_ns == 151
 
 
+@pytest.mark.parametrize("base_us", [100, 2**43 - 9000, 2**43 - 500, 1_700_000_000_000_000])
+def test_every_nanosecond_of_a_long_trace_is_exact_whatever_its_base(tmp_path, monkeypatch, base_us):
+    monkeypatch.setattr(reading, "PIECE_BYTES", 8192)
+    times = [f'{{"ph": "X", "cat": "kernel", "dur": 1, "ts": {base_us + n}.{n:03}}}' for n in range(1000)]
+    (tmp_path / "t.json").write_text(f"[{', '.join(times)}]")
+    starts_ns = np.frombuffer(monitor.load(tmp_path).logs[0].timeline, EVENT)["start_ns"]
+    assert starts_ns.tolist() == [1000 * base_us + 1001 * n for n in range(1000)]
+
+
 def test_both_spellings_of_nccl_are_communication_and_numbers_may_be_strings(tmp_path):
     records = [
         record("ncclKernel_AllReduce", 100),
@@ -107,10 +118,10 @@ def test_ranks_with_different_base_times_share_one_clock(tmp_path):
 def test_two_runs_in_one_folder_are_refused(tmp_path):
     write(tmp_path / "a.json", [record()], distributedInfo={"rank": 0, "world_size": 2})
     write(tmp_path / "b.json", [record()], distributedInfo={"rank": 0, "world_size": 2})
-    with pytest.raises(ValueError, match="a.json and b.json both hold rank 0"):
+    with pytest.raises(ValueError, match=r"a\.json and b\.json both hold rank 0"):
         monitor.load(tmp_path)
     write(tmp_path / "b.json", [record()], distributedInfo={"rank": 3, "world_size": 4})
-    with pytest.raises(ValueError, match="a.json is from a run of 2 and b.json is from a run of 4"):
+    with pytest.raises(ValueError, match=r"a\.json is from a run of 2 and b\.json is from a run of 4"):
         monitor.load(tmp_path)
 
 

@@ -1,4 +1,4 @@
-"""Lab 4's exercises. Each is a piece of the monitor, and is checked against what the monitor itself computes."""
+"""Lab 4's exercises. Each is a piece of the monitor, and is checked against the monitor itself."""
 
 import random
 from collections.abc import Iterable
@@ -102,7 +102,7 @@ host_idle = Exercise(
         "The time of the copy itself is not idle: no overlap can remove it.": lambda call, copy: (
             call[1] - call[0]
         ),
-        "An asynchronous call returns before its copy starts, and the host goes on working.": lambda call, copy: (
+        "An asynchronous call returns before its copy starts, and the host works on.": lambda call, copy: (
             copy[0] - call[0]
         ),
     },
