@@ -13,7 +13,7 @@ from mlsys_kit.schedule.lowering import Program, generate
 from mlsys_kit.schedule.op import Op, define, einsum
 from mlsys_kit.schedule.space import Schedule
 from mlsys_kit.schedule.tables import rank, space_sizes
-from mlsys_kit.schedule.tuning import tune
+from mlsys_kit.schedule.tuning import build, tune
 
 __all__ = [
     "ExpressionError",
@@ -21,6 +21,7 @@ __all__ = [
     "Op",
     "Program",
     "Schedule",
+    "build",
     "define",
     "einsum",
     "generate",

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -116,6 +116,12 @@ def generate(
     `device` may name a preset such as "A100".
     """
     posed = problem(op, *tensors, device=device)
-    chosen = schedules or [ranking.ranked(nest, posed.device)[0] for nest in posed.nests]
-    steps = [Step(nest, schedule, posed.device) for nest, schedule in zip(posed.nests, chosen, strict=True)]
-    return Program(posed, tuple(replace(step, name=f"kernel{number}") for number, step in enumerate(steps)))
+    if schedules is None:
+        chosen = [ranking.ranked(nest, posed.device)[0] for nest in posed.nests]
+    elif len(schedules) == len(posed.nests):
+        chosen = [ranking.check(n, s, posed.device) for n, s in zip(posed.nests, schedules, strict=True)]
+    else:
+        outputs = ", ".join(nest.output.tensor for nest in posed.nests)
+        raise ValueError(f"Give one schedule for each of {outputs}; got {len(schedules)}.")
+    pairs = enumerate(zip(posed.nests, chosen, strict=True))
+    return Program(posed, tuple(Step(n, s, posed.device, f"kernel{number}") for number, (n, s) in pairs))

@@ -126,7 +126,8 @@ def define(text: str, ranges: Mapping[str, int] | None = None, outputs: Sequence
         raise ExpressionError(
             f"outputs must be some of {', '.join(written)}, each named once; got {outputs}."
         )
-    op = Op(text.strip(), statements, tuple(sorted((ranges or {}).items())), tuple(outputs))
+    text = "\n".join(line.strip() for line in text.strip().splitlines())
+    op = Op(text, statements, tuple(sorted((ranges or {}).items())), tuple(outputs))
     if not op.inputs:
         raise statements[0].place.error("An operator must read at least one tensor.")
     return op

@@ -10,9 +10,11 @@ from mlsys_kit.schedule.cpu import space as cpu_space
 from mlsys_kit.schedule.cpu import usage as cpu_usage
 from mlsys_kit.schedule.gpu import space as gpu_space
 from mlsys_kit.schedule.gpu import usage as gpu_usage
+from mlsys_kit.schedule.gpu.roles import roles
 from mlsys_kit.schedule.nest import Nest
 from mlsys_kit.schedule.rewrites import split_reduction
 from mlsys_kit.schedule.space import Schedule, Space
+from mlsys_kit.schedule.space import check as check_rules
 
 VARIED_PICKS = 16
 HANDICAP = 0.3  # for repeating an earlier pick; it halves with each choice that differs
@@ -32,6 +34,17 @@ def space(nest: Nest, device: Device) -> Space:
             constraint: whole.sizes.get(constraint, 0) + size for constraint, size in part.sizes.items()
         }
     return whole
+
+
+def check(nest: Nest, schedule: Schedule, device: Device) -> Schedule:
+    """The schedule, or a ValueError that names the rule it breaks."""
+    longest = max((nest.extents[index] for index in nest.reduced), default=1)
+    if schedule.split not in range(1, longest + 1):
+        raise ValueError(f"split must be from 1 to {longest}, not {schedule.split!r}.")
+    (main, *_), _ = split_reduction(nest, schedule.split)
+    sides = {role: main.size(indices) for role, indices in roles(main).items()}
+    check_rules(main, schedule, sides if device.is_gpu else main.extents, device.is_gpu)
+    return schedule
 
 
 def usage(nest: Nest, schedule: Schedule, device: Device) -> model.Usage:

@@ -46,6 +46,44 @@ class Schedule:
         return "; ".join(parts + [f"split {self.split}"] * (self.split > 1))
 
 
+def check(nest: Nest, schedule: Schedule, sides: dict[str, int], is_gpu: bool) -> None:
+    """Generated code trusts its schedule, so one from outside the space is refused here.
+
+    `sides` gives the extent of each thing that a block has a size along.
+    """
+    tiles, registers, tensors = schedule.tiles, schedule.registers, (*nest.operands, nest.output)
+
+    def whole(sizes: Iterable[object]) -> bool:
+        return all(isinstance(size, int) and size >= 1 for size in sizes)
+
+    def require(holds: bool, rule: str) -> None:
+        if not holds:
+            raise ValueError(f"In a schedule for {nest.output.tensor}, {rule}. This is {schedule!r}.")
+
+    counts = [*tiles.values(), *registers.values(), schedule.width, schedule.threads, schedule.split]
+    require(whole(counts), "sizes and counts are whole numbers from 1")
+    require(set(tiles) == set(sides), f"tiles has a size for each of {', '.join(sides)}")
+    if is_gpu:
+        powers = [*tiles.values(), schedule.warps]
+        require(all(size.bit_count() == 1 for size in powers), "tiles and warps are powers of two")
+        require(all(tiles[s] == 1 for s in sides if sides[s] == 1), "a side with no index has size 1")
+        require(schedule.stages >= 1, "there is at least one stage")
+        return
+    require(all(tiles[i] <= sides[i] for i in sides), f"a block is no larger than the nest, {sides}")
+    require(all(n <= tiles.get(i, 0) for i, n in registers.items()), "a register tile lies inside its block")
+    require(sorted(schedule.order) == sorted(nest.parallel), f"order has each of {nest.parallel} once")
+    require(schedule.vector in registers or not sides, "vector is an index of the register tile")
+    require(schedule.width.bit_count() == 1, "width is a power of two")
+    for index in nest.reduced:
+        step = registers.get(index, 1)
+        require(step == 1 or index == schedule.vector, "registers span a reduced index only as vectors")
+        require(tiles[index] % step == 0 or tiles[index] == sides[index], f"{index} has whole vectors")
+    plain = {number for number, access in enumerate(tensors) if not access.lookups and not access.bounds}
+    require(set(schedule.prefetched) <= plain, f"only tensors {sorted(plain)} can be prefetched")
+    plain.discard(len(nest.operands))
+    require(set(schedule.packed) <= plain, f"only operands {sorted(plain)} can be packed")
+
+
 @dataclass
 class Space:
     """The schedules that are left, and how many there were after each constraint."""

@@ -5,7 +5,7 @@ import itertools
 import math
 import string
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import llvmlite
 import msgspec
@@ -21,6 +21,7 @@ from mlsys_kit.schedule.memory import allocate
 from mlsys_kit.schedule.op import Op
 from mlsys_kit.schedule.runner import first_pick
 from mlsys_kit.schedule.search import METHODS, search
+from mlsys_kit.schedule.space import Schedule
 
 
 class _Entry(msgspec.Struct):
@@ -86,6 +87,12 @@ def tune(
     )
     kernel.cached, kernel.tuning_s = bool(stored), time.perf_counter() - start_s
     return kernel
+
+
+def build(op: Op, *tensors: torch.Tensor, schedules: Sequence[Schedule]) -> Kernel:
+    """A kernel under schedules of your own, one for each nest, with no search. `rank` lists some to edit."""
+    program = lowering.generate(op, *tensors, schedules=schedules)
+    return Kernel(program, [[] for _ in program.steps], tensors)
 
 
 def _best(trials: list[Trial]) -> Trial:

@@ -230,3 +230,46 @@ def test_two_processes_share_the_cache_and_need_no_source_file(own_cache):
         assert schedule.tune(PRODUCT, torch.ones(33, 33), torch.ones(33, 33), top_k=2).cached
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("device", [LAPTOP, "A100"], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("equation", ["mk,kn->mn", "nk->n", "kmn,nk->m", "mn->nm"])
+def test_every_schedule_of_the_space_passes_the_check(equation, device):
+    sizes = {"m": 37, "n": 50, "k": 5003}
+    shapes = [[sizes[letter] for letter in operand] for operand in equation.partition("->")[0].split(",")]
+    posed = lowering.problem(schedule.einsum(equation), *meta(*shapes), device=device)
+    space = ranking.space(posed.nests[0], posed.device).schedules
+    assert [ranking.check(posed.nests[0], chosen, posed.device) for chosen in space] == space
+
+
+OWN = Schedule({"m": 7, "n": 16, "k": 4}, {"m": 3, "n": 8}, ("n", "m"), packed=(1,), width=8, vector="n")
+
+
+def test_a_schedule_of_your_own_is_built():
+    a, b = torch.randn(20, 9), torch.randn(9, 30)
+    kernel = schedule.build(PRODUCT, a, b, schedules=[OWN])
+    torch.testing.assert_close(kernel(a, b), a @ b)
+    assert str(OWN) in kernel.source
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        ({"tiles": {"m": 21, "n": 16, "k": 4}}, "no larger than the nest"),
+        ({"tiles": {"m": 7, "n": 16}}, "a size for each of m, n, k"),
+        ({"tiles": {"m": 0, "n": 16, "k": 4}}, "whole numbers"),
+        ({"registers": {"m": 8, "n": 8}}, "inside its block"),
+        ({"registers": {"k": 2, "n": 8}}, "only as vectors"),
+        ({"registers": {"k": 3}, "vector": "k"}, "whole vectors"),
+        ({"order": ("m",)}, "order has each"),
+        ({"vector": "j"}, "vector is an index"),
+        ({"width": 6}, "power of two"),
+        ({"packed": (2,)}, "can be packed"),
+        ({"split": 10}, "split must be"),
+    ],
+)
+def test_a_schedule_that_breaks_a_rule_is_refused(change, rule):
+    with pytest.raises(ValueError, match=rule):
+        schedule.build(
+            PRODUCT, torch.ones(20, 9), torch.ones(9, 30), schedules=[dataclasses.replace(OWN, **change)]
+        )

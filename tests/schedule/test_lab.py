@@ -1,0 +1,42 @@
+"""Lab 3's exercises know their wrong answers, and its figures say what the trials say."""
+
+import pandas as pd
+import pytest
+
+from mlsys_kit.experiments import schedule as experiments
+from mlsys_kit.lab.exercise import Exercise
+from mlsys_kit.lab.schedule import exercises
+
+EXERCISES = {name: value for name, value in vars(exercises).items() if isinstance(value, Exercise)}
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_each_known_mistake_fails_with_its_own_explanation(name):
+    exercise = EXERCISES[name]
+    for explanation, mistake in exercise.mistakes.items():
+        verdict = exercise.check(mistake)
+        assert verdict.status == "failed"
+        assert verdict.message.splitlines()[-1] == explanation
+
+
+def test_the_convolution_may_name_its_inputs_in_either_order():
+    assert (
+        exercises.convolution.check(lambda: "Y[a, b] = max(sum(W[a, c, j] * I[c, 3*j + 2*b]), 0)").status
+        == "passed"
+    )
+
+
+def test_the_race_is_read_off_the_curves():
+    curves = pd.DataFrame(
+        [("model", 0, 1.0, 0.9), ("model", 0, 2.0, 0.96), ("model", 0, 3.0, 1.0)]
+        + [
+            ("genetic", 0, second, share)
+            for second, share in [(1.5, 0.5), (2.5, 0.8), (9.0, 0.95), (20.0, 1.0)]
+        ],
+        columns=["method", "seed", "search_s", "share_of_best"],
+    ).assign(operator="product", origin="simulated: by hand")
+    raced = experiments.race(curves, top_k=2).set_index("method").drop(columns=["operator", "origin"])
+    assert raced.to_dict("index") == {
+        "model": {"good_enough_s": 2.0, "stops_s": 2.0, "at_equal_time": 0.96, "at_the_end": 0.96},
+        "genetic": {"good_enough_s": 9.0, "stops_s": 20.0, "at_equal_time": 0.5, "at_the_end": 1.0},
+    }
