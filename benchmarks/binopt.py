@@ -1,6 +1,7 @@
 """binopt beside the unspecialised kernel and torch: `python -m benchmarks.binopt PART [--device cuda]`."""
 
 import argparse
+import itertools
 import statistics
 import time
 
@@ -81,11 +82,11 @@ def dispatch(device):
         launch.values(plain) | {"n": 0, "gridDim.x": 1, "blockDim.x": 1}, device=device
     )
     run, packed = plain.dispatcher(device).builder.original, plain.signature.pack(sizes, arguments)[1]
-    steps, head, tail = iter(range(0, -(1 << 31), -1)), arguments[:2], arguments[3:]
+    always_new = itertools.cycle([(*launch.tensors, -n, *launch.scalars[1:]) for n in range(5000)])
     calls = {
         "bare": lambda: run(sizes, packed),
         "adaptive": lambda: adaptive[1, 1](*arguments),
-        "adaptive, one value always new": lambda: drifting[1, 1](*head, next(steps), *tail),
+        "adaptive, one value always new": lambda: drifting[1, 1](*next(always_new)),
         "adaptive=False": lambda: plain[1, 1](*arguments),
         "specialize": lambda: special[1, 1](*arguments),
     }

@@ -24,6 +24,7 @@ MAX_SITES = 64
 KEPT_FOR_PARTIAL_GUARDS = 8  # of those, so that a flood of shapes still gains from what they share
 IDLE_AFTER = 20_000  # launches of the kernel without one of the site; only then may another take its place
 MAX_REPORTED = 256
+PROFILE_EVERY = 13  # launches, once a partial guard serves them; a prime, so that layers take turns
 
 
 @dataclass(eq=False)
@@ -72,14 +73,15 @@ class Dispatcher:
                 self._judge(site)
 
     def _miss(self, key: Key) -> Site:
+        profiler = self._profiler
+        if self._clock % PROFILE_EVERY and (site := self.sites.get(profiler.masked(key))):
+            return site
         with self._lock:
-            profiler = self._profiler
             profiler.observe(key)
             if profiler.is_determined(key) and (site := self._open(key, MAX_SITES - KEPT_FOR_PARTIAL_GUARDS)):
                 return site
-            if not profiler.changing:
+            if not (guard := profiler.masked(key)):
                 return self._elsewhere
-            guard = profiler.masked(key)
             site = self.sites.get(guard) or (
                 self._open(guard, MAX_SITES) if profiler.is_determined(guard) else None
             )

@@ -27,7 +27,7 @@ _HOLE = """  %{0} = call i32 asm "", "=r,0"(i32 ptrtoint (ptr @{0} to i32)) noun
   store i32 %{0}, ptr %{0}.at"""
 
 _WORK = """
-define void @work(i64 %begin, i64 %end, ptr %launch) {{
+define void @work(i64 %begin, i64 %end, ptr %launch) nounwind {{
 start:
   %copy = alloca [{size} x i8], align 32
   call void @llvm.memcpy.p0.p0.i64(ptr %copy, ptr %launch, i64 {size}, i1 false)

@@ -1,6 +1,8 @@
 """The value profiler: which launch values have become determined."""
 
+import operator
 from collections import Counter
+from collections.abc import Callable
 
 Key = tuple[int, ...]
 """The bits of one launch's dimensions and scalars."""
@@ -21,18 +23,21 @@ class ValueProfiler:
     """
 
     def __init__(self) -> None:
-        self.changing: tuple[bool, ...] = ()
+        self._mask: Callable[[Guard], Guard] | None = None
         self._recent: list[Key] = []
         self._counts: Counter[Guard] = Counter()
 
     def masked(self, key: Key) -> Guard:
-        return tuple([None if changes else value for value, changes in zip(key, self.changing, strict=False)])
+        """The key without the values that keep changing; empty if none does."""
+        mask = self._mask
+        return mask((*key, None)) if mask else ()
 
     def observe(self, key: Key) -> None:
         self._recent.append(key)
         if len(self._recent) >= WINDOW:
-            changing = tuple(len(set(column)) > WINDOW // 4 for column in zip(*self._recent, strict=True))
-            self.changing, self._recent = changing if any(changing) else (), []
+            columns = enumerate(zip(*self._recent, strict=True))
+            places = [-1 if len(set(column)) > WINDOW // 4 else place for place, column in columns]
+            self._mask, self._recent = operator.itemgetter(*places) if -1 in places else None, []
 
     def is_determined(self, guard: Guard) -> bool:
         """Count one more launch with these values."""

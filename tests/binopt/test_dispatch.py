@@ -100,6 +100,11 @@ def test_a_value_that_never_settles_is_left_out(costs):
     assert values["b"] == 6 and "a" not in values
 
 
+def test_a_value_that_settles_late_is_found(costs):
+    report = drive([(step, 6) for step in range(100)] + [(-5, 6)] * 70).report()
+    assert report.query("state == 'active'")["values"].iloc[-1]["a"] == -5
+
+
 def test_200_shapes_need_bounded_builds_and_no_launch_waits_for_one(costs, monkeypatch):
     built, release, build = Counter(), threading.Event(), Builder.build
 
