@@ -35,7 +35,7 @@ class Buffers(dict[Key, torch.Tensor]):
     budget. "error" is 0, or the number of the first check that failed.
     """
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    def __init__(self, plan: Plan, device: torch.device, stack_bytes: int) -> None:
         self.plan, self.device = plan, device
         self.errors: list[tuple[type[Exception], str]] = []
         self.capacity: dict[str, int] = {}
@@ -46,7 +46,7 @@ class Buffers(dict[Key, torch.Tensor]):
             self[register] = self._zeros((), torch.int64)
         for name, entry in plan.stacks.items():
             entry_bytes = max(sum(value.size_bytes for value in entry), 1)
-            self.capacity[name] = min(max(STACK_BYTES // entry_bytes, 1), MAX_STACK_ENTRIES)
+            self.capacity[name] = min(max(stack_bytes // entry_bytes, 1), MAX_STACK_ENTRIES)
             self[name, "top"] = self._zeros((), torch.int64)
             for column, value in enumerate(entry):
                 self[name, column] = self._zeros((self.capacity[name], *value.shape), value.dtype)

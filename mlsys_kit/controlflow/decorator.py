@@ -6,17 +6,18 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 import torch
 
 from mlsys_kit.controlflow import torch_internals as internals
+from mlsys_kit.controlflow.devices import canonical, current_device
 from mlsys_kit.controlflow.errors import TraceError, Untraceable
+from mlsys_kit.controlflow.executors import Options
 from mlsys_kit.controlflow.inspection import Explanation, FunctionGraph
 from mlsys_kit.controlflow.program import Program
-from mlsys_kit.controlflow.scalars import unbox_counters
-from mlsys_kit.controlflow.stacks import halves
+from mlsys_kit.controlflow.swap import DEFAULT_BUDGET_BYTES
 from mlsys_kit.controlflow.torch_internals import pytree
 from mlsys_kit.controlflow.trace import trace
 from mlsys_kit.controlflow.tracer import active
@@ -58,9 +59,9 @@ class _Cache:
 
 
 class Function:
-    def __init__(self, function: Callable[..., Any], executor: str, parallel_iterations: int) -> None:
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.__wrapped__, self.executor, self.parallel_iterations = function, executor, parallel_iterations
+        self.__wrapped__, self.options = function, options
         self._cache = _Cache()
         self._bound: tuple[Any, ...] = ()
 
@@ -72,7 +73,7 @@ class Function:
         return method
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Function":
-        twin = Function(copy.deepcopy(self.__wrapped__, memo), self.executor, self.parallel_iterations)
+        twin = Function(copy.deepcopy(self.__wrapped__, memo), self.options)
         twin._bound = copy.deepcopy(self._bound, memo)
         return twin
 
@@ -92,8 +93,7 @@ class Function:
         program, inputs = self._prepare((*self._bound, *args), kwargs)
         if isinstance(program, str):
             raise ValueError(f"this call has no graph, and runs as plain Python: {program}")
-        forward, backward = halves(unbox_counters(program.joint), program.result_count)
-        return FunctionGraph("forward", forward, inputs, backward if program.reached else None)
+        return FunctionGraph.of(program, inputs)
 
     def explain(self) -> Explanation:
         """Which path the latest call took, and why."""
@@ -102,8 +102,8 @@ class Function:
             raise RuntimeError("there is no call to explain; call the function first")
         if isinstance(path, str):
             return Explanation.of("python", "plain Python", 1, [f"A graph cannot hold it: {path}."])
-        executor = path.executor
-        return Explanation.of(executor.name, executor.path, executor.in_flight(), executor.notes())
+        executor, transfers = path.executor, path.swap and path.swap.transfers
+        return Explanation.of(executor.name, executor.path, executor.in_flight(), executor.notes(), transfers)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Path, list[torch.Tensor]]:
         flat = not kwargs and all(
@@ -131,9 +131,8 @@ class Function:
         before = Snapshot([])
         try:
             before = Snapshot(roots)
-            traced = trace(
-                flat_function, leaves, self._names(len(leaves)) if structure is None else [""] * len(leaves)
-            )
+            names = self._names(len(leaves)) if structure is None else [""] * len(leaves)
+            traced = trace(flat_function, leaves, names, self.options.devices)
             after = Snapshot(roots)
             if after.holds_traced_tensor():
                 raise Untraceable("it stores a tensor outside itself, where a graph could only return it", "")
@@ -147,7 +146,7 @@ class Function:
             return Watch(Snapshot([]) if reason in earlier else before, []), reason, []
         return (
             Watch(after, traced.captured),
-            Program(traced, self.executor, self.parallel_iterations),
+            Program(traced, self.options),
             traced.captured,
         )
 
@@ -159,30 +158,42 @@ class Function:
 
 
 @overload
-def function(
-    function: Callable[..., Any], /, *, executor: str = ..., parallel_iterations: int = ...
-) -> Function: ...
+def function(function: Callable[..., Any], /, **options: Any) -> Function: ...
 @overload
-def function(
-    *, executor: str = ..., parallel_iterations: int = ...
-) -> Callable[[Callable[..., Any]], Function]: ...
-def function(
-    function: Callable[..., Any] | None = None, /, *, executor: str = "auto", parallel_iterations: int = 32
+def function(**options: Any) -> Callable[[Callable[..., Any]], Function]: ...
+def function(  # type: ignore[misc]
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    executor: str = "auto",
+    parallel_iterations: int = 32,
+    swap_memory: bool | int = False,
+    devices: Mapping[str, str] | None = None,
 ) -> Any:
     """Run a function or an nn.Module as a graph, with its `cond` and `while_loop` calls inside that graph.
 
-    `executor` is "compiled" (generated code, or a CUDA graph), "dataflow" (the token executor) or "auto".
+    `executor` is "compiled" (native code, or a CUDA graph), "dataflow" (the token executor) or "auto", which
+    is "compiled" unless the graph spans devices.
     `parallel_iterations` limits how many iterations of a loop the token executor has in flight.
+    `swap_memory` is how many bytes of saved values a call may keep on each device; True means 256 MiB.
+    `devices` gives a device to calls that `graph(...).loop_body()` names, in place of `with cf.device`.
     """
     if executor not in EXECUTORS:
         raise ValueError(f"executor must be one of {EXECUTORS}, not {executor!r}")
     if not isinstance(parallel_iterations, int) or parallel_iterations < 1:
         raise ValueError(f"parallel_iterations must be an int, 1 or more, not {parallel_iterations!r}")
+    if not isinstance(swap_memory, int) or swap_memory < 0:
+        raise ValueError(f"swap_memory must be True, False or an int number of bytes, not {swap_memory!r}")
+    swap_bytes = (
+        None if swap_memory is False else DEFAULT_BUDGET_BYTES if swap_memory is True else swap_memory
+    )
+    device_map = {call: canonical(name) for call, name in (devices or {}).items()}
+    options = Options(executor, parallel_iterations, swap_bytes, device_map)
     if function is None:
-        return lambda function: Function(function, executor, parallel_iterations)
+        return lambda function: Function(function, options)
     if not callable(function):
         raise TypeError(f"cf.function takes a function, and its options by name, not {function!r}")
-    return Function(function, executor, parallel_iterations)
+    return Function(function, options)
 
 
 def _modes() -> tuple[Any, ...]:
@@ -190,7 +201,7 @@ def _modes() -> tuple[Any, ...]:
     casts = internals.autocast_is_on() and [
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
     ]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), casts and tuple(casts)
+    return torch.is_grad_enabled(), torch.get_default_dtype(), casts and tuple(casts), current_device.get()
 
 
 def _leaf_key(leaf: Any) -> Any:

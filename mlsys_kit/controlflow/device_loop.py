@@ -12,15 +12,16 @@ import torch
 
 from mlsys_kit.controlflow import ops
 from mlsys_kit.controlflow import torch_internals as internals
-from mlsys_kit.controlflow.buffers import Buffers, Code
+from mlsys_kit.controlflow.buffers import STACK_BYTES, Buffers, Code
 from mlsys_kit.controlflow.graph import Graph, Value, all_ops
 from mlsys_kit.controlflow.plan import Block, Repeat, make_plan
+from mlsys_kit.controlflow.swap import Swap
+from mlsys_kit.controlflow.swap import pop as pop_swapped
 
 TRIP_BUDGET = 4096
 
-Chunks = dict[
-    str, list[list[Any]]
-]  # for each stack, the runs of entries outside its buffer: [count, *columns]
+# For each stack, the runs of entries outside its buffer. They form a stack too, of (count, *columns).
+Chunks = dict[str, Any]
 
 
 class Driver(Protocol):
@@ -41,12 +42,14 @@ class DeviceLoop:
     first run, and it keeps the ops of a branch that is never taken from ever running.
     """
 
-    def __init__(self, graph: Graph, private_results: int, driver: Driver, *, fuse: bool) -> None:
+    def __init__(
+        self, graph: Graph, private_results: int, driver: Driver, *, fuse: bool, swap: Swap | None = None
+    ) -> None:
         self.graph, self.plan, self.driver, self.fuse = graph, make_plan(graph), driver, fuse
-        self.private_results = private_results
+        self.private_results, self.swap = private_results, swap
         self.pops = any(op.target is ops.pop for op in all_ops(graph.body))
         with torch.inference_mode(False):  # later calls write to them, in any mode
-            self.buffers = Buffers(self.plan, driver.device)
+            self.buffers = Buffers(self.plan, driver.device, swap.page_bytes if swap else STACK_BYTES)
         self.problems: list[str] = []  # what could not be built, and why
         self.launches = 0  # in the latest call
         self._code: dict[int, Code] = {}
@@ -58,7 +61,7 @@ class DeviceLoop:
     def __call__(self, *arguments: Any) -> list[Any]:
         given = dict(zip(self.graph.inputs, arguments, strict=True))
         saved: Chunks = next((chunks for v, chunks in given.items() if v.kind == "stack" and chunks), {})
-        chunks: Chunks = {name: list(saved.get(name, [])) for name in self.plan.stacks}
+        chunks: Chunks = {name: saved.get(name) for name in self.plan.stacks}
         with self._lock:
             for value, tensor in given.items():
                 if value in self.buffers and tensor is not None:
@@ -98,9 +101,10 @@ class DeviceLoop:
         for register in (buffers["error"], *tops):
             register.zero_()
         number, heights, self.launches = 1, [0] * len(tops), 0
+        push = self.swap.new_tape().push if self.swap else ops.push
         while True:
             for name, height in zip(chunks, heights, strict=True):
-                self._exchange(name, height, chunks[name], finished=number == self.plan.done)
+                chunks[name] = self._exchange(name, height, chunks[name], push, number == self.plan.done)
             if number == self.plan.done:
                 return
             buffers["next"].fill_(number)
@@ -112,17 +116,18 @@ class DeviceLoop:
                 kind, message = buffers.errors[error - 1]
                 raise kind(message)
 
-    def _exchange(self, name: str, height: int, chunks: list[list[Any]], *, finished: bool) -> None:
+    def _exchange(self, name: str, height: int, chunks: Any, push: Callable[..., Any], finished: bool) -> Any:
         """The fixed buffer holds the top of a stack. The rest grows and shrinks a chunk at a time."""
         columns, top = [self.buffers[key] for key in self.buffers.columns(name)], self.buffers[name, "top"]
         if self.pops and height == 0 and chunks:
-            height, *chunk = chunks.pop()
+            chunks, height, *chunk = pop_swapped(chunks) if self.swap else ops.pop(chunks)
             for column, entries in zip(columns, chunk, strict=True):
                 column[:height].copy_(entries)
             top.fill_(height)
         elif not self.pops and height and (finished or height == self.buffers.capacity[name]):
-            chunks.append([height, *(column[:height].clone() for column in columns)])
+            chunks = push(chunks, height, *(column[:height].clone() for column in columns))
             top.zero_()
+        return chunks
 
     def _advance(self, number: int) -> None:
         """Launch the device graph if it can start at this block. If not, run the block from the host."""

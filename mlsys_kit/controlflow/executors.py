@@ -1,39 +1,68 @@
 """The ways to run a graph. Each turns a graph into a function from its inputs to its results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from mlsys_kit.controlflow import cpu
+from mlsys_kit.controlflow import cpu, wire
 from mlsys_kit.controlflow.cpu import GeneratedCode
 from mlsys_kit.controlflow.dataflow import lower
 from mlsys_kit.controlflow.device_loop import DeviceLoop, Driver
-from mlsys_kit.controlflow.graph import Graph, definitions
+from mlsys_kit.controlflow.devices import device_of, home_name, placed, rank_of
+from mlsys_kit.controlflow.graph import Graph, Value, all_ops, definitions
+from mlsys_kit.controlflow.partition import Partitions, partition
 from mlsys_kit.controlflow.plan import obstacle
+from mlsys_kit.controlflow.rendezvous import PartitionedExecutor
 from mlsys_kit.controlflow.reuse import reuse_buffers
 from mlsys_kit.controlflow.stacks import halves
+from mlsys_kit.controlflow.swap import Swap
 from mlsys_kit.controlflow.tokens import TokenExecutor
 from mlsys_kit.hardware import cuda
 from mlsys_kit.hardware.cuda_graph import CudaGraphs
 from mlsys_kit.hardware.doctor import missing_for_triton
 
 
+@dataclass(frozen=True)
+class Options:
+    executor: str
+    parallel_iterations: int
+    swap_bytes: int | None
+    devices: Mapping[str, str] = field(default_factory=dict)
+
+
 class Tokens(GeneratedCode):
-    """The paper's executor."""
+    """The paper's executor, on one device or several."""
 
     name = "dataflow"
-    path = "the token executor"
 
     def __init__(self, joint: Graph, result_count: int, parallel_iterations: int, reason: str = "") -> None:
         super().__init__(joint, result_count, reason)
-        self.parallel_iterations = parallel_iterations
-        self.built: list[TokenExecutor] = []
+        self.parallel_iterations, self.home = parallel_iterations, home_name(joint)
+        self.devices = sorted({"", *(op.device for op in all_ops(joint.body))})
+        self.path = "the token executor"
+        if len(self.devices) > 1:
+            self.path += f" on {', '.join(name or self.home for name in self.devices)}"
+        made_by = definitions(*self.forward.body.nodes)
+        self.saved_on: dict[Value, str] = {
+            value: device_of(value, made_by) for value in self.forward.body.results[result_count:]
+        }
+        self.built: list[TokenExecutor | PartitionedExecutor] = []
 
-    def build(self, graph: Graph, private_results: int, name: str) -> TokenExecutor:
-        self.built.append(
-            TokenExecutor(lower(reuse_buffers(graph, private_results)), self.parallel_iterations)
-        )
+    def partitions(self, graph: Graph, private_results: int) -> Partitions:
+        ranks = range(1, wire.rank_count()) if any(map(rank_of, self.devices)) else ()
+        callers = ["", *(f"rank:{rank}" for rank in ranks)]
+        return partition(lower(graph, self.saved_on), private_results, callers)
+
+    def wired(self, partitions: Partitions, limit: int) -> TokenExecutor | PartitionedExecutor:
+        if len(self.devices) == 1:
+            return TokenExecutor(partitions.vertices, limit)
+        return PartitionedExecutor(partitions, limit, self.home)
+
+    def build(self, graph: Graph, private_results: int, name: str) -> Callable[..., list[Any]]:
+        partitions = self.partitions(reuse_buffers(graph, private_results), private_results)
+        self.built.append(self.wired(partitions, self.parallel_iterations))
         return self.built[-1]
 
     def in_flight(self) -> int:
@@ -46,14 +75,21 @@ class DeviceGraphs:
     name = "compiled"
     path = "a CUDA graph"
 
-    def __init__(self, joint: Graph, result_count: int, driver: Driver, unfused_because: str = "") -> None:
+    def __init__(
+        self,
+        joint: Graph,
+        result_count: int,
+        driver: Driver,
+        unfused_because: str = "",
+        swap: Swap | None = None,
+    ) -> None:
         self.forward, self.backward = halves(joint, result_count)
-        self.driver, self.unfused_because = driver, unfused_because
+        self.driver, self.unfused_because, self.swap = driver, unfused_because, swap
         self.built: dict[str, DeviceLoop] = {}
 
     def build(self, graph: Graph, private_results: int, name: str) -> Callable[..., list[Any]]:
         loop = self.built[name] = DeviceLoop(
-            graph, private_results, self.driver, fuse=not self.unfused_because
+            graph, private_results, self.driver, fuse=not self.unfused_because, swap=self.swap
         )
         return loop
 
@@ -70,18 +106,29 @@ class DeviceGraphs:
 Executor = GeneratedCode | DeviceGraphs
 
 
-def choose(joint: Graph, result_count: int, executor: str, parallel_iterations: int) -> Executor:
+def choose(joint: Graph, result_count: int, options: Options, swap: Swap | None) -> Executor:
+    spans_devices = any(op.device for op in all_ops(joint.body))
+    notes = []
+    if spans_devices and options.executor == "compiled":
+        notes.append('It ignored cf.device: the compiled executor has one device. Use executor="auto".')
+        joint, spans_devices = placed(joint, lambda _: ""), False
     why_not = obstacle(*halves(joint, result_count))
-    reason = f"A CUDA graph cannot hold it: {why_not}." if why_not else ""
-    if executor == "dataflow":
-        return Tokens(joint, result_count, parallel_iterations, reason)
-    device = None if why_not else _only_gpu(joint)
-    if device and cuda.nvrtc_version() is None:
-        reason = "A CUDA graph needs NVRTC and cuda-bindings, which are missing."
-    elif device:
-        missing = " and ".join(missing_for_triton())
-        return DeviceGraphs(joint, result_count, CudaGraphs(device), missing and f"Inductor needs {missing}")
-    return cpu.compiled(joint, result_count, reason)
+    notes += [f"A CUDA graph cannot hold it: {why_not}."] if why_not else []
+    chosen: GeneratedCode
+    if spans_devices or options.executor == "dataflow":
+        chosen = Tokens(joint, result_count, options.parallel_iterations, "\n".join(notes))
+    else:
+        device = None if why_not else _only_gpu(joint)
+        if device and cuda.nvrtc_version() is None:
+            notes.append("A CUDA graph needs NVRTC and cuda-bindings, which are missing.")
+        elif device:
+            missing = " and ".join(missing_for_triton())
+            unfused = missing and f"Inductor needs {missing}"
+            return DeviceGraphs(joint, result_count, CudaGraphs(device), unfused, swap)
+        chosen = (GeneratedCode if swap else cpu.compiled)(joint, result_count, "\n".join(notes))
+    if swap:
+        chosen.forward, chosen.backward = swap.apply(chosen.forward), swap.apply(chosen.backward)
+    return chosen
 
 
 def _only_gpu(graph: Graph) -> torch.device | None:

@@ -43,7 +43,7 @@ def add_cond(
         outputs = tuple(result.twin() for result in regions[0].results)
         tracer.scope.nodes.append(
             Cond(
-                tracer.new_name(f"{cond.name}_grad"),
+                tracer.root.new_name(f"{cond.name}_grad"),
                 cond.predicate,
                 (regions[0], regions[1]),
                 outputs,
@@ -81,18 +81,23 @@ def add_loop(
                 break
             carried |= passed_on
         sums = {k: Value.of(inputs[k]).twin(strides=None) for k in sorted(reached - carried)}
+        first = [_or_zeros(cotangents[k], inputs[k]) for k in incoming]
         with tracer.within(reverse):
-            body = tracer.region(
-                [_or_zeros(found[k], inputs[k]) for k in incoming]
-                + [tracer.tensor(total) + found[k] for k, total in sums.items()]  # type: ignore[operator]
-            )
-        first = [_or_zeros(cotangents[k], inputs[k]) for k in incoming] + [_zeros(inputs[k]) for k in sums]
+            following = [_or_zeros(found[k], inputs[k]) for k in incoming]
+        for k, total in sums.items():
+            # A weight's sum stays on the device that uses the weight.
+            with tracer.sites.at(tracer.first_read_at.get(constants[k - len(variables)].value)):
+                first.append(_zeros(inputs[k]))
+                with tracer.within(reverse):
+                    following.append(tracer.tensor(total) + found[k])  # type: ignore[operator]
+        with tracer.within(reverse):
+            body = tracer.region(following)
         state = (*incoming.values(), *sums.values())
         outputs = tuple(value.twin() for value in state)
         left, more = Value(name="left"), Value(dtype=torch.bool)
         test = Region((Op(aten.gt.Scalar, (left, 0), (more,), line=tracer.line),), (more,))
         node = Loop(
-            tracer.new_name(f"{loop.name}_grad"),
+            tracer.root.new_name(f"{loop.name}_grad"),
             state,
             tracer.region(first).results,
             (test, body),

@@ -50,6 +50,8 @@ class Op:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     unpack: bool = False  # the target returns a sequence
     line: str = ""  # where the user wrote it
+    call: str = ""  # the user's call that it, or its forward op, is part of, such as "while.linear2"
+    device: str = ""  # from `cf.device`; "" is home, where the function's tensors are
 
     @property
     def inputs(self) -> list[Value]:

@@ -57,7 +57,7 @@ class Indices:
         if op.target is aten.select_scatter.default:
             return [replace(op, target=ops.put, args=(x, dim, index, op.args[1]))]
         if op.target is aten.select_backward.default:
-            zeros = ops.filled(op.outputs[0].twin(), 0, op.line)
+            zeros = ops.filled(op.outputs[0].twin(), 0, op)
             return [zeros, replace(op, target=ops.add_at, args=(*zeros.outputs, dim, index, x))]
         return [replace(op, target=ops.take, args=(x, dim, index))]
 

@@ -70,9 +70,14 @@ def await_gradients() -> None:
     """Parts the forward half of a traced graph from the backward half. Its outputs are the cotangents."""
 
 
-def filled(output: Value, fill: Any, line: str = "") -> Op:
+def filled(output: Value, fill: Any, beside: Op | None = None) -> Op:
     options = {"dtype": output.dtype, "device": output.device}
-    return Op(aten.full.default, (list(output.shape), fill), (output,), options, line=line)
+    return derived(beside, aten.full.default, (list(output.shape), fill), (output,), options)
+
+
+def derived(source: Op | None, *fields: Any) -> Op:
+    """A new op, with the line and the device of the one that it stands for or serves."""
+    return Op(*fields, line=source.line, call=source.call, device=source.device) if source else Op(*fields)
 
 
 def is_view(op: Op) -> bool:

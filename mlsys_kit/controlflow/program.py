@@ -1,5 +1,6 @@
 """A traced function, ready to run and joined to torch's autograd."""
 
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -9,18 +10,22 @@ import torch
 
 from mlsys_kit.controlflow import executors, ops
 from mlsys_kit.controlflow import torch_internals as internals
+from mlsys_kit.controlflow.devices import placed
 from mlsys_kit.controlflow.graph import Graph, Op, Value, walk
 from mlsys_kit.controlflow.simplify import dependencies, reachable, simplify, without_cotangents
+from mlsys_kit.controlflow.swap import Swap, Tape
 from mlsys_kit.controlflow.trace import Trace
 
 
 class Program:
-    def __init__(self, trace: Trace, executor: str, parallel_iterations: int) -> None:
+    def __init__(self, trace: Trace, options: executors.Options) -> None:
         self.written, self.differentiable = trace.written, trace.differentiable
         self.reached, self.rebuild = trace.reached, trace.rebuild
         self.result_count = len(trace.differentiable)
-        self.joint = Graph(trace.graph.inputs, simplify(trace.graph.body))
-        self.executor = executors.choose(self.joint, self.result_count, executor, parallel_iterations)
+        graph = placed(trace.graph, lambda op: op.device)
+        self.joint = Graph(graph.inputs, simplify(graph.body))
+        self.swap = None if options.swap_bytes is None else Swap(options.swap_bytes)
+        self.executor = executors.choose(self.joint, self.result_count, options, self.swap)
         self._forward = self.executor.build(self.executor.forward, self.result_count, "forward")
         self._backwards: dict[tuple[bool, ...], tuple[Callable[..., list[Any]], list[int]]] = {}
         self.needed_later = _saved_inputs(self.executor.forward, self.result_count)
@@ -42,8 +47,15 @@ class Program:
         return any(storages[k] and storages.count(storages[k]) > 1 for k in self.written)
 
     def forward(self, inputs: Sequence[torch.Tensor]) -> list[Any]:
-        with internals.below_autograd(), internals.without_autocast():  # the casts are in the graph
-            return self._forward(*inputs)
+        if self.swap:
+            self.swap.transfers = []
+        try:
+            with internals.below_autograd(), internals.without_autocast():  # the casts are in the graph
+                return self._forward(*inputs)
+        except BaseException as error:
+            if self.swap:  # a notebook keeps the last traceback, which would keep the file
+                traceback.clear_frames(error.__traceback__)
+            raise
 
     def backward(self, saved: Sequence[Any], cotangents: Sequence[torch.Tensor | None]) -> list[Any]:
         present = tuple(cotangent is not None for cotangent in cotangents)
@@ -95,7 +107,7 @@ def _saved_inputs(forward: Graph, result_count: int) -> list[int]:
     """The inputs whose memory the backward pass may read."""
     shares: dict[Value, list[Value]] = defaultdict(list, dependencies(forward.body))
     for op in walk(*forward.body.nodes):
-        if isinstance(op, Op) and not (ops.is_view(op) or op.target is ops.push):
+        if isinstance(op, Op) and not (ops.is_view(op) or op.target in (ops.push, Tape.push)):
             shares |= {output: [] for output in op.outputs}
     saved = reachable(list(forward.body.results[result_count:]), shares)
     return [k for k, value in enumerate(forward.inputs) if value in saved]

@@ -79,7 +79,9 @@ def _reads(region: Region) -> Counter[Value]:
 
 
 def _allocates(op: Op) -> bool:
-    return op.target in _OURS or (getattr(op.target, "namespace", None) == "aten" and not ops.is_view(op))
+    if op.target in _OURS or getattr(op.target, "allocates", False):
+        return True
+    return getattr(op.target, "namespace", None) == "aten" and not ops.is_view(op)
 
 
 def _in_place(op: Op, owned: set[Value]) -> Op:

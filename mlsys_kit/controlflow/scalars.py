@@ -43,8 +43,8 @@ def unbox_counters(graph: Graph) -> Graph:
     def either(value: Value) -> Value:
         return number(value) if value in cheap else value
 
-    def unboxing(*values: Value) -> list[Node]:
-        return [Op(ops.item, (value,), (number(value),)) for value in values if _is_counter(value)]
+    def unboxing(*values: Value, beside: Op | None = None) -> list[Node]:
+        return [ops.derived(beside, ops.item, (v,), (number(v),)) for v in values if _is_counter(v)]
 
     def boxing(value: Value) -> Op:
         cheap.add(value)
@@ -54,7 +54,7 @@ def unbox_counters(graph: Graph) -> Graph:
         if op.target is aten.full.default and _is_counter(op.outputs[0]):
             cheap.add(op.outputs[0])
             exact = bool if op.outputs[0].dtype == torch.bool else int
-            return [op, Op(ops.constant, (exact(op.args[1]),), (number(op.outputs[0]),), line=op.line)]
+            return [op, ops.derived(op, ops.constant, (exact(op.args[1]),), (number(op.outputs[0]),))]
         function = _python_operator(op)
         # Reading a GPU's tensor waits for the GPU, so do it only to compare with a counter on the host.
         if function and (not cheap.isdisjoint(op.inputs) or op.outputs[0].device.type == "cpu"):
@@ -66,7 +66,7 @@ def unbox_counters(graph: Graph) -> Graph:
             op = replace(op, args=(*op.args[:2], number(op.args[2]), *op.args[3:]))
         elif op.target is ops.check:
             op = replace(op, args=map_values(either, op.args))
-        return [op, *unboxing(*op.outputs)]
+        return [op, *unboxing(*op.outputs, beside=op)]
 
     def visit_loop(loop: Loop) -> list[Node]:
         counters = {k for k, result in enumerate(loop.body.results) if _python_operator(made_by.get(result))}

@@ -51,11 +51,11 @@ def _forget_templates(node: Node) -> list[Node]:
         return [node]
     if node.outputs[0].strides is None:
         if node.name in _FILLS:
-            return [ops.filled(node.outputs[0], _FILLS[node.name], node.line)]
+            return [ops.filled(node.outputs[0], _FILLS[node.name], node)]
         if node.name in _FILLED_WITH_LAST_ARGUMENT and not isinstance(node.args[-1], Value):
-            return [ops.filled(node.outputs[0], node.args[-1], node.line)]
+            return [ops.filled(node.outputs[0], node.args[-1], node)]
     if node.name in _READS_ONLY_THE_SHAPE and node.args[0].strides is None:
-        template = ops.filled(node.args[0].twin(), 0, node.line)
+        template = ops.filled(node.args[0].twin(), 0, node)
         return [template, replace(node, args=(*template.outputs, *node.args[1:]))]
     return [node]
 
@@ -91,7 +91,8 @@ def _share_repeats(region: Region) -> Region:
             if isinstance(op, Op) and op.target is ops.await_gradients:
                 seen = {}  # sharing with the forward pass would mean saving more
             elif isinstance(op, Op) and not ops.has_effect(op) and op.inputs:
-                call = repr((op.target, map_values(lambda x: hex(id(same.get(x, x))), (op.args, op.kwargs))))
+                operands = map_values(lambda x: hex(id(same.get(x, x))), (op.args, op.kwargs))
+                call = repr((op.target, operands, op.device))
                 if seen.setdefault(call, op) is not op:
                     same.update(zip(op.outputs, seen[call].outputs, strict=True))
     return substitute(region, same)
@@ -103,6 +104,7 @@ def fuse_sums(region: Region) -> Region:
     ```
     total + a @ b                      ->  addmm(total, a, b)
     total + add_at(zeros, i, row)      ->  add_at(total, i, row)
+    total + embedding_backward(g, i)   ->  index_add(total, i, g)
     total + cond(p, term, zeros)       ->  cond(p, total + term, total)
     ```
     """
@@ -117,9 +119,13 @@ def fuse_sums(region: Region) -> Region:
         if not isinstance(op, Op) or uses[term] != 1 or op not in nearby:
             return None
         if op.target is aten.mm.default:
-            return [replace(add, target=aten.addmm.default, args=(total, *op.args))]
+            return [ops.derived(op, aten.addmm.default, (total, *op.args), add.outputs)]
         if op.target is ops.add_at and is_zeros(op.args[0]) and total.shape == term.shape:
             return [replace(add, target=ops.add_at, args=(total, *op.args[1:]))]
+        if op.target is aten.embedding_dense_backward.default and op.args[3:] == (-1, False):
+            rows, index = op.args[:2]
+            if len(index.shape) == 1 and total.shape == term.shape:
+                return [ops.derived(op, aten.index_add.default, (total, 0, index, rows), add.outputs)]
         return None
 
     def visit(inner: Region, variables: tuple[Value, ...]) -> Region:
@@ -303,7 +309,7 @@ def without_cotangents(backward: Graph, absent: set[Value], present: set[Value])
 
     def rule(node: Node) -> list[Node]:
         if isinstance(node, Op) and node.outputs and zero.issuperset(node.outputs):
-            return [ops.filled(output, 0) for output in node.outputs]
+            return [ops.filled(output, 0, node) for output in node.outputs]
         return [node]
 
     body = rewrite(backward.body, rule)

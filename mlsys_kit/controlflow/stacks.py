@@ -9,11 +9,13 @@ while trips left:           ->     while trips left:
 A branch needs no stack: it returns the value, and the loop around it, if any, saves that.
 """
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from mlsys_kit.controlflow import ops
+from mlsys_kit.controlflow.devices import device_of
 from mlsys_kit.controlflow.graph import (
     Cond,
     Graph,
@@ -50,7 +52,7 @@ def save_values(region: Region) -> Region:
 
     def read_saved(node: Node) -> list[Node]:
         if not isinstance(node, Op) and node.reverses in latest:
-            through: Any = _through_a_stack if isinstance(node, Loop) else _through_results
+            through: Any = _through_stacks if isinstance(node, Loop) else _through_results
             pair = through(current(latest[node.reverses]), current(node))
             latest.update((each.name, each) for each in walk(*pair) if not isinstance(each, Op))
         return [node]
@@ -63,18 +65,26 @@ def save_values(region: Region) -> Region:
     return prune(rewrite(Region(tuple(map(current, region.nodes)), region.results), start_stacks))
 
 
-def _through_a_stack(forward: Loop, backward: Loop) -> tuple[Loop, Loop]:
+def _through_stacks(forward: Loop, backward: Loop) -> tuple[Loop, Loop]:
+    """One stack for each device, so that a value waits where it was made."""
     body, saved = recompute_views(backward.body, forward.body.nodes, forward.variables)
-    if not saved:
-        return forward, backward.with_body(body.nodes, body.results)
-    empty, stack, pushed, full, rest, popped, spent = (Value(kind="stack", name="stack") for _ in range(7))
-    push = Op(ops.push, (stack, *saved), (pushed,))
-    forward = forward.with_body((*forward.body.nodes, push), forward.body.results)
     restored = {value: value.twin() for value in saved}
     body = substitute(body, restored)
-    pop = Op(ops.pop, (rest,), (popped, *restored.values()), unpack=True)
-    backward = backward.with_body((pop, *body.nodes), body.results)
-    return forward.carrying(stack, empty, pushed, full), backward.carrying(rest, full, popped, spent)
+    backward = backward.with_body(body.nodes, body.results)
+    made_by, by_device = definitions(forward), defaultdict(list)
+    for value in saved:
+        by_device[device_of(value, made_by)].append(value)
+    for device, values in by_device.items():
+        empty, stack, pushed, full, rest, popped, spent = (
+            Value(kind="stack", name="stack") for _ in range(7)
+        )
+        push = Op(ops.push, (stack, *values), (pushed,), device=device)
+        pop = Op(ops.pop, (rest,), (popped, *(restored[v] for v in values)), unpack=True, device=device)
+        forward = forward.with_body((*forward.body.nodes, push), forward.body.results)
+        backward = backward.with_body((pop, *backward.body.nodes), backward.body.results)
+        forward = forward.carrying(stack, empty, pushed, full)
+        backward = backward.carrying(rest, full, popped, spent)
+    return forward, backward
 
 
 def _through_results(forward: Cond, backward: Cond) -> tuple[Cond, Cond]:

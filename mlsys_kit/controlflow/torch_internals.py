@@ -25,6 +25,13 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # ops skip all book
 without_autocast = torch._C._DisableAutocast
 autocast_is_on = torch._C._is_any_autocast_enabled
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+next_autograd_number = torch._C._autograd._get_sequence_nr  # autograd numbers its nodes as it makes them
+
+
+def running_autograd_number() -> int:
+    """The number of the node whose backward is running, or -1."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
 
 
 def is_transformed() -> bool:

@@ -1,14 +1,14 @@
 """A Python function to one graph that holds its forward and its backward pass."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from mlsys_kit.controlflow import ops
-from mlsys_kit.controlflow.errors import Untraceable
+from mlsys_kit.controlflow.errors import TraceError, Untraceable
 from mlsys_kit.controlflow.gradients import pull_back
 from mlsys_kit.controlflow.graph import Graph, Op, Region, Value, all_ops
 from mlsys_kit.controlflow.torch_internals import pytree
@@ -47,9 +47,11 @@ class Trace:
     rebuild: Callable[[Sequence[torch.Tensor]], Any]  # the function's result, from its tensors
 
 
-def trace(function: Callable[..., Any], leaves: Sequence[Any], names: Sequence[str]) -> Trace:
+def trace(
+    function: Callable[..., Any], leaves: Sequence[Any], names: Sequence[str], device_map: Mapping[str, str]
+) -> Trace:
     """Trace `function(*leaves)`."""
-    tracer = Tracer()
+    tracer = Tracer(device_map)
     given = {k: leaf for k, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
     # An alias for each argument: a tensor passed twice, or also captured, may be two tensors next time.
     aliases = {k: leaf.detach().requires_grad_(leaf.requires_grad) for k, leaf in given.items()}
@@ -60,6 +62,8 @@ def trace(function: Callable[..., Any], leaves: Sequence[Any], names: Sequence[s
         for leaf in returned:
             if not isinstance(leaf, (torch.Tensor, *CONSTANTS)):
                 raise Untraceable(f"it returns a {type(leaf).__name__}, which is not a registered pytree")
+        if tracer.sites.unused:
+            raise TraceError(f"the device map names {min(tracer.sites.unused)!r}, which is not a call here.")
         written = tracer.written()
         tensors = [leaf for leaf in returned if isinstance(leaf, torch.Tensor)] + [w.tensor for w in written]
         results = tuple(map(tracer.value, tensors))

@@ -26,8 +26,9 @@ def trace_cond(
     chosen = tracer.value(_as_predicate(tracer, predicate))
     scopes, trees = [], []
     written: dict[int, torch.Tensor] = {}
-    for branch in branches:
-        with tracer.nested() as scope:
+    name = tracer.scope.new_name("cond")
+    for side, branch in zip(("true", "false"), branches, strict=True):
+        with tracer.nested(f"{name}.{side}") as scope:
             trees.append(call(tracer, branch, *operands))
             written |= {id(each.outer): each.outer for each in tracer.written()}
         scopes.append(scope)
@@ -42,8 +43,9 @@ def trace_cond(
             results.append([*tensors, *map(tracer.local, written.values())])
             regions.append(tracer.region(results[-1]))
     outputs = tuple(result.twin() for result in regions[0].results)
-    node = Cond(tracer.new_name("cond"), chosen, (regions[0], regions[1]), outputs)
-    tensors = gradients.add_cond(tracer, node, scopes, results)
+    node = Cond(name, chosen, (regions[0], regions[1]), outputs)
+    with tracer.sites.calling(name):
+        tensors = gradients.add_cond(tracer, node, scopes, results)
     return _hand_back(tensors, leaves, slots, structure, list(written.values()))
 
 
@@ -54,7 +56,7 @@ def trace_while(tracer: Tracer, test: Callable[..., Any], body: Callable[..., An
     body writes to an outer tensor, which makes that a variable too.
     """
     leaves, structure = pytree.tree_flatten(pytree.tree_map_only(torch.Tensor, tracer.local, state))
-    count = len(leaves)
+    name, count = tracer.scope.new_name("while"), len(leaves)
     slots = [Value.of(leaf).twin(strides=None) if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
     needs_grad = [_requires_grad(leaf) and torch.is_grad_enabled() for leaf in leaves]
 
@@ -67,7 +69,7 @@ def trace_while(tracer: Tracer, test: Callable[..., Any], body: Callable[..., An
         return list(stand_ins.values()), pytree.tree_unflatten(seen, structure)
 
     while True:
-        with tracer.nested() as scope:
+        with tracer.nested(name) as scope:
             variables, seen = enter(scope)
             returned = _leaves_like(
                 structure, call(tracer, body, *seen), "the body changes the state's structure"
@@ -93,20 +95,21 @@ def trace_while(tracer: Tracer, test: Callable[..., Any], body: Callable[..., An
     with tracer.within(scope):
         results = [_as_tensor(leaf, slot) for leaf, slot in zip(returned, slots, strict=True) if slot]
         body_region = tracer.region(results)
-    with tracer.nested() as test_scope:
+    with tracer.nested(f"{name}.test") as test_scope:
         tested, seen = enter(test_scope)
         test_region = tracer.region([_as_predicate(tracer, call(tracer, test, *seen))])
         if tracer.written() or any(tracer.value(each.tensor) is not each.value for each in tested):
             raise Untraceable("the loop's condition writes to a tensor in place")
     initial = [_as_tensor(leaf, slot) for leaf, slot in zip(leaves, slots, strict=True) if slot]
     node = Loop(
-        tracer.new_name("while"),
+        name,
         tuple(each.value for each in variables),
         tracer.region(initial).results,
         (test_region, body_region),
         tuple(each.value.twin() for each in variables),
     )
-    tensors = gradients.add_loop(tracer, node, scope, variables, initial, results)
+    with tracer.sites.calling(name):
+        tensors = gradients.add_loop(tracer, node, scope, variables, initial, results)
     return _hand_back(tensors, leaves[:count], slots[:count], structure, leaves[count:])
 
 

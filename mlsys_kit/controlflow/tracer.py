@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 
 from mlsys_kit.controlflow import indexing, ops
 from mlsys_kit.controlflow import torch_internals as internals
+from mlsys_kit.controlflow.devices import Site, Sites
 from mlsys_kit.controlflow.errors import TraceError, Untraceable, is_library, user_line
 from mlsys_kit.controlflow.graph import Node, Op, Region, Value
 from mlsys_kit.controlflow.ops import aten
@@ -51,21 +52,29 @@ class StandIn:
 @dataclass(eq=False)
 class Scope:
     parent: "Scope | None"
+    path: str = ""  # what the names of its calls start with
+    counts: Counter[str] = field(default_factory=Counter)
     nodes: list[Node] = field(default_factory=list)
     borrowed: dict[int, StandIn] = field(default_factory=dict)  # by the id of the outer tensor
     mark: object = field(default_factory=object)  # on each tensor that the scope makes
 
+    def new_name(self, stem: str) -> str:
+        """The same in every trace of the same code, so that a device map can use it."""
+        self.counts[stem] += 1
+        return f"{self.path}{stem}{self.counts[stem] if self.counts[stem] > 1 else ''}"
+
 
 class Tracer(torch.overrides.TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, device_map: Mapping[str, str]) -> None:
         super().__init__()
+        self.sites = Sites(device_map)
+        self.first_read_at: dict[Value, Site] = {}
         self.root = self.scope = Scope(None)
         self.recorder = internals.Recorder(self._record)
         self.indices = indexing.Indices()
         self.line = ""  # set while gradients are traced, when no user code is running
         self.control_nodes: list[Any] = []  # for `gradients.py`
         self._in_user_code = False
-        self._names: Counter[str] = Counter()
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -85,8 +94,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
         finally:
             self.scope = previous
 
-    def nested(self) -> contextlib.AbstractContextManager[Scope]:
-        return self.within(Scope(self.scope))
+    def nested(self, name: str = "") -> contextlib.AbstractContextManager[Scope]:
+        return self.within(Scope(self.scope, f"{name}."))
 
     @contextlib.contextmanager
     def user_code(self, running: bool = True) -> Iterator[None]:
@@ -95,10 +104,6 @@ class Tracer(torch.overrides.TorchFunctionMode):
             yield
         finally:
             self._in_user_code = previous
-
-    def new_name(self, stem: str) -> str:
-        self._names[stem] += 1
-        return stem if self._names[stem] == 1 else f"{stem}{self._names[stem]}"
 
     # Tensors and values.
 
@@ -156,7 +161,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         """Record a call of one of our own ops that returns nothing."""
         with self.user_code(False):
             values = pytree.tree_map_only(torch.Tensor, lambda t: self.value(self.local(t)), args)
-        self.scope.nodes.append(Op(target, values, (), line=user_line()))
+        self.scope.nodes.append(Op(target, values, (), {}, False, user_line(), *self.sites.current()))
 
     def _tag(self, fake: Any, value: Value) -> Any:
         fake.traced_value, fake.traced_scope = value, self.scope.mark
@@ -175,11 +180,16 @@ class Tracer(torch.overrides.TorchFunctionMode):
             )
         if func.__name__ == "__set__" or (name in _TOUCHES_AUTOGRAD and func is not torch.autograd.grad):
             raise Untraceable(f"it uses .{name}")
-        with self.user_code(False):
+        with self.user_code(False), self._calling(func, name):
             args, kwargs = pytree.tree_map_only(torch.Tensor, self.local, (args, kwargs or {}))
             if name in ("__getitem__", "__setitem__"):
                 args = (*self.indices.select(args[0], args[1], self.value), *args[2:])
             return func(*args, **kwargs)
+
+    def _calling(self, func: Any, name: str) -> contextlib.AbstractContextManager[None]:
+        if func is torch.autograd.grad:  # its ops go where their forward ops went
+            return contextlib.nullcontext()
+        return self.sites.calling(self.scope.new_name(name.strip("_").replace(".", "_")))
 
     # Below autograd: ATen ops, forward and backward.
 
@@ -201,7 +211,10 @@ class Tracer(torch.overrides.TorchFunctionMode):
         if isinstance(source, Value) and source.layout == outputs[0].layout:
             outputs = (source,)
         else:
-            op = Op(_RENAMED.get(target, target), args, outputs, kwargs, unpack, line)
+            site = self.sites.current()
+            op = Op(_RENAMED.get(target, target), args, outputs, kwargs, unpack, line, *site)
+            for value in op.inputs:
+                self.first_read_at.setdefault(value, site)
             self.scope.nodes += self.indices.resolve(op)
         for fake, value in zip(fakes, outputs, strict=True):
             if fake is not None:

@@ -1,22 +1,35 @@
 """The `compile` fixture: cf.function on each executor, failing if the call fell back to plain Python."""
 
+import random
+
 import pytest
 import torch
 
 from mlsys_kit import controlflow as cf
 from mlsys_kit.controlflow import buffers, cpu, device_loop, executors
+from mlsys_kit.controlflow.devices import placed
 from mlsys_kit.controlflow.plan import obstacle
 from tests.controlflow.support import HostDriver
 
-EXECUTORS = [
-    "default",
-    "generated",
-    "tokens-1",
-    "tokens-2",
-    "tokens-32",
-    "buffers",
-    pytest.param("cuda", marks=pytest.mark.gpu),
-]
+TOKENS = {"executor": "dataflow"}
+COMPILED = {"executor": "compiled"}
+# Options, and the devices among which ops are dealt at random.
+EXECUTORS = {
+    "default": (COMPILED, []),
+    "generated": (COMPILED, []),
+    "swapping": (COMPILED | {"swap_memory": 64}, []),
+    "buffers": (COMPILED, []),
+    "tokens-1": (TOKENS | {"parallel_iterations": 1}, []),
+    "tokens-2": (TOKENS | {"parallel_iterations": 2}, []),
+    "tokens-32": (TOKENS, []),
+    "two-devices": (TOKENS | {"parallel_iterations": 1}, ["cpu:0", "cpu:1"]),
+    "three-devices": (TOKENS | {"swap_memory": 256}, ["cpu:0", "cpu:1", "cpu:2"]),
+    "cuda": (COMPILED, []),
+    "cuda-swapping": (COMPILED | {"swap_memory": 64}, []),
+    "cuda-streams": (TOKENS | {"swap_memory": 256}, ["gpu:0", "gpu:0/stream:1", "gpu:0/stream:2"]),
+}
+if torch.distributed.is_initialized():  # test_ranks.py runs the corpus inside real ranks
+    EXECUTORS = {"ranks": (TOKENS | {"parallel_iterations": 2}, ["rank:0", "rank:1"])}
 
 
 @pytest.fixture
@@ -24,30 +37,32 @@ def on_buffers(monkeypatch):
     """Send "compiled" down the CUDA path, with a driver that works on CPU tensors."""
     choose = executors.choose
 
-    def choose_buffers(joint, result_count, *options):
+    def choose_buffers(joint, result_count, options, swap):
         if obstacle(*executors.halves(joint, result_count)):
-            return choose(joint, result_count, *options)
-        return executors.DeviceGraphs(joint, result_count, HostDriver(), "this is a test")
+            return choose(joint, result_count, options, swap)
+        return executors.DeviceGraphs(joint, result_count, HostDriver(), "this is a test", swap)
 
     monkeypatch.setattr(executors, "choose", choose_buffers)
 
 
-@pytest.fixture(params=EXECUTORS)
+@pytest.fixture(params=[pytest.param(k, marks=[pytest.mark.gpu] * k.startswith("cuda")) for k in EXECUTORS])
 def compile(request, monkeypatch):
-    kind, _, limit = request.param.partition("-")
-    if kind in ("buffers", "cuda"):  # small enough that ordinary tests stop and relaunch
-        monkeypatch.setattr(buffers, "MAX_STACK_ENTRIES", 3)
-        monkeypatch.setattr(device_loop, "TRIP_BUDGET", 5)
+    kind = request.param
+    options, devices = EXECUTORS[kind]
+    torch.manual_seed(0)
+    monkeypatch.setattr(buffers, "MAX_STACK_ENTRIES", 3)  # so that ordinary tests stop and relaunch
+    monkeypatch.setattr(device_loop, "TRIP_BUDGET", 5)
     if kind == "generated":
         monkeypatch.setattr(cpu, "compiled", cpu.GeneratedCode)
     if kind == "buffers":
         request.getfixturevalue("on_buffers")
-    if kind == "cuda":
+    if kind.startswith("cuda"):
         torch.set_default_device("cuda")
         request.addfinalizer(lambda: torch.set_default_device(None))
-    options = (
-        {"executor": "dataflow", "parallel_iterations": int(limit)} if limit else {"executor": "compiled"}
-    )
+    if devices:
+        rng, choose = random.Random(request.node.name), executors.choose
+        deal = lambda joint, *rest: choose(placed(joint, lambda _: rng.choice(devices)), *rest)  # noqa: E731
+        monkeypatch.setattr(executors, "choose", deal)
 
     def compile(function, falls_back=None):
         compiled = cf.function(function, **options)
