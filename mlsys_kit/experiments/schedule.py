@@ -55,29 +55,33 @@ class Sweep:
             yield elapsed_s, best_s / found_s
 
 
-def sweep(name: str, operator: Operator, device: str = "cpu") -> Sweep:
-    """An exhaustive search of an operator of one nest. Contenders are timed again, and keep their least."""
+def bench_of(operator: Operator, device: str = "cpu") -> Bench:
+    """For an operator of one nest."""
     inputs = operator.inputs(device)
     posed = lowering.problem(operator.op, *inputs)
     (nest,) = posed.nests
     output = {nest.output.tensor: allocate(posed.layouts[nest.output.tensor], inputs[0].device)}
-    bench = Bench(nest, posed.device, dict(zip(operator.op.inputs, inputs, strict=True)) | output)
+    return Bench(nest, posed.device, dict(zip(operator.op.inputs, inputs, strict=True)) | output)
+
+
+def sweep(name: str, operator: Operator, device: str = "cpu") -> Sweep:
+    """An exhaustive search. Contenders are timed again, and keep their least time."""
+    bench = bench_of(operator, device)
+    nest, target = bench.nest, bench.device
     start_s = time.perf_counter()
-    ranking.space(nest, posed.device)
+    ranking.space(nest, target)
     listed_s = time.perf_counter()
-    ranking.ranked(nest, posed.device)
+    ranking.ranked(nest, target)
     ranked_s = time.perf_counter()
     # In a random order, so that a slow spell of the machine does not fall on one kind of schedule.
-    trials = {repr(trial.schedule): trial for trial in search(nest, posed.device, bench.trial, "random")}
+    trials = {repr(trial.schedule): trial for trial in search(nest, target, bench.trial, "random")}
     for margin in CONTENDERS:
         limit_s = margin * min(trial.measured_s for trial in trials.values())
         for key, old in trials.items():
             if old.measured_s < limit_s:
                 again_s = bench.trial(old.schedule).measured_s
                 trials[key] = replace(old, measured_s=min(old.measured_s, again_s))
-    return Sweep(
-        name, nest, posed.device, trials, listed_s - start_s, ranked_s - listed_s, origin.measured(device)
-    )
+    return Sweep(name, nest, target, trials, listed_s - start_s, ranked_s - listed_s, origin.measured(device))
 
 
 @functools.cache

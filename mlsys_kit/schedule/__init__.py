@@ -10,6 +10,7 @@ A reconstruction of Zhang and Zhang, ISPA 2019.
 from mlsys_kit.schedule.expressions import ExpressionError
 from mlsys_kit.schedule.kernel import Kernel
 from mlsys_kit.schedule.lowering import Program, generate
+from mlsys_kit.schedule.native import lower
 from mlsys_kit.schedule.op import Op, define, einsum
 from mlsys_kit.schedule.space import Schedule
 from mlsys_kit.schedule.tables import rank, space_sizes
@@ -25,6 +26,7 @@ __all__ = [
     "define",
     "einsum",
     "generate",
+    "lower",
     "rank",
     "space_sizes",
     "tune",

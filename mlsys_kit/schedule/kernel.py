@@ -10,7 +10,7 @@ from torch.autograd.forward_ad import unpack_dual
 from mlsys_kit.schedule import tables, torch_op
 from mlsys_kit.schedule.bench import Trial
 from mlsys_kit.schedule.lowering import Program
-from mlsys_kit.schedule.runner import Runner, Runners, signature
+from mlsys_kit.schedule.runner import PLAIN, Runner, Runners, require_memory, signature
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,11 +34,10 @@ class Kernel:
         """A tensor, or a tuple if the operator has several outputs."""
         differentiate = False
         for tensor in tensors:
-            if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
-                self.op.bind(tensors)  # raises, with the name of the input
-            differentiate |= (tensor.requires_grad and torch.is_grad_enabled()) or unpack_dual(tensor)[
-                1
-            ] is not None
+            if type(tensor) not in PLAIN or tensor.layout is not torch.strided:
+                require_memory(self.op, tensors)
+            if (tensor.requires_grad and torch.is_grad_enabled()) or unpack_dual(tensor).tangent is not None:
+                differentiate = True
         results = (
             torch_op.Differentiable.apply(self._runners, *tensors)
             if differentiate
@@ -57,12 +56,12 @@ class Kernel:
         return tables.candidates(self.program, self.trials)
 
     def as_torch_op(self) -> Callable[..., Any]:
-        """The same function as a registered operator, which torch.compile keeps inside its graph."""
+        """The same function as a registered operator, which torch.compile and torch.export can trace."""
         return self._registered
 
     @functools.cached_property
     def _registered(self) -> Callable[..., Any]:
-        return torch_op.register(self._runners)
+        return torch_op.register(self._runners, self)
 
     def __repr__(self) -> str:
         how = (

@@ -17,7 +17,8 @@ def allocator(layout: Layout, device: torch.device | str) -> Callable[[], torch.
 
     Fresh memory faults once for every 4 KiB written, which can take several times as long as the kernel.
     """
-    empty = functools.partial(torch.empty, layout.shape, dtype=layout.dtype, device=device)
+    sizes = layout.shape or [()]  # torch reads them sooner one by one than as a tuple
+    empty = functools.partial(torch.empty, *sizes, dtype=layout.dtype, device=device)
     advice = getattr(mmap, "MADV_HUGEPAGE", None)
     if advice is None or str(device) != "cpu" or layout.size_bytes < 2 * HUGE_PAGE_BYTES:
         return empty

@@ -1,6 +1,7 @@
 """Run programs: build one for each layout of the inputs on first sight, and keep the next call short."""
 
 import contextlib
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -14,6 +15,7 @@ from mlsys_kit.schedule.nest import Nest
 from mlsys_kit.schedule.op import Op
 
 MAX_LAYOUTS = 256  # of those that were not tuned for
+PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
 
 
 class Runner:
@@ -32,10 +34,19 @@ class Runner:
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if self.op.lookups:
             self.op.check_lookups(dict(zip(self.op.inputs, inputs, strict=True)), self.shapes)
-        tensors = [*inputs, *[allocate() for allocate in self.allocations]]
+        tensors = [*inputs, *map(operator.call, self.allocations)]
         for run, places in self.calls:
-            run(*[tensors[place] for place in places])
+            run(*map(tensors.__getitem__, places))
         return [tensors[place] for place in self.outputs]
+
+
+def require_memory(op: Op, tensors: Sequence[torch.Tensor]) -> None:
+    """Generated code reads addresses, and a subclass that does its own dispatch may have no memory at all."""
+    for name, tensor in op.bind(tensors)[0].items():
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(
+                f"{name} is a {type(tensor).__name__}. To trace a kernel, use kernel.as_torch_op()."
+            )
 
 
 def signature(tensors: Sequence[torch.Tensor]) -> tuple[object, ...]:

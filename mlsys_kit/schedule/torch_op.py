@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function
 
 from mlsys_kit.schedule.gradient import gradients
-from mlsys_kit.schedule.runner import Runners
+from mlsys_kit.schedule.runner import PLAIN, Runners
 
 _numbers = itertools.count()
 
@@ -35,7 +36,7 @@ class Differentiable(torch.autograd.Function):
         return None, *_in_place(needed, gradients(context.op, context.saved_tensors, upstream, needed))
 
 
-def register(runners: Runners) -> Callable[..., Any]:
+def register(runners: Runners, direct: Callable[..., Any]) -> Callable[..., Any]:
     """The backward is an operator too, since torch.compile traces it with tensors that have no data."""
     op = runners.op
     # Inductor's disk cache knows an operator only by its name, so the name must say what it computes.
@@ -76,6 +77,10 @@ def register(runners: Runners) -> Callable[..., Any]:
     single = len(op.outputs) == 1
 
     def operator(*tensors: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        # The dispatcher costs more than a small kernel, and only a tracer needs to see the operator.
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or has_torch_function(tensors)
+        if not traced and PLAIN.issuperset(map(type, tensors)):
+            return direct(*tensors)
         results = forward(list(tensors))
         return results[0] if single else tuple(results)
 

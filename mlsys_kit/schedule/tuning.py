@@ -19,7 +19,7 @@ from mlsys_kit.schedule.kernel import Kernel
 from mlsys_kit.schedule.lowering import Problem, Program, Step
 from mlsys_kit.schedule.memory import allocate
 from mlsys_kit.schedule.op import Op
-from mlsys_kit.schedule.runner import first_pick
+from mlsys_kit.schedule.runner import first_pick, require_memory
 from mlsys_kit.schedule.search import METHODS, search
 from mlsys_kit.schedule.space import Schedule
 
@@ -55,7 +55,8 @@ def tune(
         raise ValueError(
             f"top_k must be at least 1, seconds above 0, and method one of {', '.join(METHODS)}."
         )
-    inputs = [tensor.detach().resolve_neg() for tensor in op.bind(tensors)[0].values()]
+    require_memory(op, tensors)
+    inputs = [tensor.detach().resolve_neg() for tensor in tensors]
     posed = lowering.problem(op, *inputs)
     versions = llvmlite.__version__, torch.__version__
     key = repr((posed.nests, posed.device, llvm.host(), versions, top_k, method, seconds, seed))
@@ -91,8 +92,10 @@ def tune(
 
 def build(op: Op, *tensors: torch.Tensor, schedules: Sequence[Schedule]) -> Kernel:
     """A kernel under schedules of your own, one for each nest, with no search. `rank` lists some to edit."""
-    program = lowering.generate(op, *tensors, schedules=schedules)
-    return Kernel(program, [[] for _ in program.steps], tensors)
+    require_memory(op, tensors)
+    inputs = [tensor.resolve_neg() for tensor in tensors]
+    program = lowering.generate(op, *inputs, schedules=schedules)
+    return Kernel(program, [[] for _ in program.steps], inputs)
 
 
 def _best(trials: list[Trial]) -> Trial:

@@ -3,6 +3,7 @@
 import csv
 import ctypes
 import dataclasses
+import itertools
 import math
 import mmap
 import sys
@@ -187,3 +188,18 @@ def test_other_ir_can_call_the_functions_of_a_module():
     expected, spare = ((h @ w).tanh() @ w).tanh(), torch.empty_like(h)
     ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(library["twice"])(*(t.data_ptr() for t in (h, w, spare)))
     close(h, expected)
+
+
+@pytest.mark.parametrize("reduction", ["min", "max"])
+@pytest.mark.parametrize("term", ["{a} + {b}", "abs({a} - {b})", "{a} * {b}"])
+def test_a_screened_max_or_min_still_passes_nan_on(reduction, term):
+    op = schedule.define(f"C[m, n] = {reduction}({term.format(a='A[m, k]', b='B[k, n]')})")
+    a, b = torch.randn(43, 37), torch.randn(50, 37).T
+    kernel = schedule.tune(op, a, b, top_k=1)
+    assert ".screened" in kernel.source
+    values = [1.0, 0.0, math.inf, -math.inf, math.nan]
+    for k, first, second in itertools.product((0, 36), values, values):
+        x, y = a.clone(), b.clone()
+        x[-1, k], y[k, -1] = first, second
+        terms = eval(term.format(a="x[:, :, None]", b="y"))
+        close(kernel(x, y), getattr(terms, f"a{reduction}")(1))

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from mlsys_kit import schedule
 
@@ -67,3 +69,19 @@ def test_the_operator_compiles_in_one_graph_with_its_gradient():
         got, expected = compiled(x), (x.sin() @ weight).relu().sum()
         torch.testing.assert_close(got, expected)
         torch.testing.assert_close(*(torch.autograd.grad(loss, (x, weight)) for loss in (got, expected)))
+
+
+def test_tracers_see_the_operator_and_a_tensor_without_memory_is_refused():
+    kernel, inputs = tuned(PRODUCT, (3, 4), (4, 5))
+    product, (a, b) = kernel.as_torch_op(), (tensor.detach() for tensor in inputs)
+
+    class Model(torch.nn.Module):
+        def forward(self, a, b):
+            return product(a, b)
+
+    for traced in (make_fx(Model())(a, b), torch.export.export(Model(), (a, b)).module()):
+        torch.testing.assert_close(traced(2 * a, b), 2 * a @ b)
+    fakes = list(map(FakeTensorMode().from_tensor, (a, b)))
+    assert product(*fakes).shape == (3, 5)
+    with pytest.raises(TypeError, match="A is a FakeTensor"):
+        kernel(*fakes)

@@ -22,7 +22,7 @@ import torch
 
 from mlsys_kit.hardware import llvm, threads
 from mlsys_kit.hardware.descriptions import Device
-from mlsys_kit.schedule.cpu import packing, prefetch
+from mlsys_kit.schedule.cpu import packing, prefetch, screen
 from mlsys_kit.schedule.cpu.builder import SCALARS, Builder, Int, Vector
 from mlsys_kit.schedule.cpu.maths import Maths
 from mlsys_kit.schedule.cpu.values import Values
@@ -57,37 +57,46 @@ class Function:
 
 
 def generate(nest: Nest, schedule: Schedule, name: str) -> Function:
-    blocks = _Blocks(nest, schedule)
-    blocks.emit()
-    count = len(nest.tensors)
-    entry = Builder()
+    count, entry = len(nest.tensors), Builder()
+    forms = {"blocks": _Blocks(nest, schedule)}
+    work = f"@{name}.blocks"
+    if screen.unsafe_values(nest):
+        forms["screened"] = _Blocks(nest, schedule, screened=True)
+        pointers = {tensor: f"%t{number}" for number, tensor in enumerate(nest.tensors)}
+        safe = screen.passes(entry, nest, pointers, schedule.width)
+        work = entry.emit(f"select i1 {safe}, ptr @{name}.screened, ptr {work}")
     table = entry.emit(f"alloca ptr, i64 {count}")
     for number in range(count):
         entry.do(f"store ptr %t{number}, ptr {entry.offset('ptr', table, number)}")
-    total = math.prod(blocks.counts[index] for index in nest.parallel)
+    total = math.prod(forms["blocks"].counts[index] for index in nest.parallel)
     if min(schedule.threads, total) > 1:
         items = ("i64", 0), ("i64", total), ("i64", 1)
-        entry.call("i32", "parallel_for", *items, ("ptr", f"@{name}.blocks"), ("ptr", table))
+        entry.call("i32", "parallel_for", *items, ("ptr", work), ("ptr", table))
     else:
-        entry.do(f"call void @{name}.blocks(i64 0, i64 {total}, ptr {table})")
+        entry.do(f"call void {work}(i64 0, i64 {total}, ptr {table})")
     lines = [
         f"; {name}({', '.join(nest.tensors)}): {schedule}",
         f"define void @{name}({', '.join(f'ptr %t{number}' for number in range(count))}) nounwind {{",
         *entry.lines,
         "  ret void\n}\n",
-        f"define internal void @{name}.blocks(i64 %begin, i64 %end, ptr %tensors) nounwind noinline {{",
-        *blocks.builder.lines,
-        "  ret void\n}\n",
     ]
-    declarations = frozenset(entry.declarations | blocks.builder.declarations)
+    for form, blocks in forms.items():
+        blocks.emit()
+        lines += [
+            f"define internal void @{name}.{form}(i64 %begin, i64 %end, ptr %tensors) nounwind noinline {{",
+            *blocks.builder.lines,
+            "  ret void\n}\n",
+        ]
+    declarations = frozenset(entry.declarations).union(*(b.builder.declarations for b in forms.values()))
     return Function(name, tuple(nest.tensors), "\n".join(lines), declarations)
 
 
 class _Blocks:
     """Writes the function that computes the blocks from %begin to %end."""
 
-    def __init__(self, nest: Nest, schedule: Schedule) -> None:
+    def __init__(self, nest: Nest, schedule: Schedule, screened: bool = False) -> None:
         self.nest, self.schedule, self.builder = nest, schedule, Builder()
+        self.screened = screened  # whether no term is NaN
         self.kind = Vector(SCALARS[nest.output.dtype], schedule.width)
         self.block = {index: schedule.tiles.get(index, 1) for index in nest.extents}
         self.tile = {index: schedule.registers.get(index, 1) for index in nest.extents}
@@ -277,6 +286,9 @@ class _Blocks:
     ) -> None:
         values = Values(self.builder, self.pointers, position, self.schedule.vector, self.kind)
         body = reduction.body
+        combine = (
+            {"max": "larger", "min": "smaller"}[reduction.kind] if self.screened else COMBINE[reduction.kind]
+        )
         if not self.nest.fuses_product:
             values.maths = Maths(self.builder, self.kind, self.one)
         for number, (cell, lanes) in enumerate(cells):
@@ -285,7 +297,7 @@ class _Blocks:
                 total = values.maths("fma", *pair, totals[number])
             else:
                 total = Maths(self.builder, self.kind)(
-                    COMBINE[reduction.kind], totals[number], values.value(body, cell, lanes)
+                    combine, totals[number], values.value(body, cell, lanes)
                 )
             if lanes < self.kind.width and self.schedule.vector in reduction.indices:
                 total = self.builder.select(self.kind, values.first_lanes(lanes), total, totals[number])

@@ -32,7 +32,7 @@ class Maths:
         if function in _INTRINSICS:
             return self.builder.intrinsic(_INTRINSICS[function], self.kind, *values)
         if function in _COMPARISONS:
-            return self._choose(_COMPARISONS[function], values[0], values[1], 1.0, 0.0)
+            return self.choose(_COMPARISONS[function], values[0], values[1], 1.0, 0.0)
         return getattr(self, function)(*values)
 
     def neg(self, x: str) -> str:
@@ -45,20 +45,27 @@ class Maths:
         return self("div", 1.0, self("sqrt", x))
 
     def relu(self, x: str) -> str:
-        return self._choose("olt", x, 0.0, 0.0, x)
+        return self.choose("olt", x, 0.0, 0.0, x)
 
     def where(self, test: str, a: str, b: str) -> str:
-        return self._choose("une", test, 0.0, a, b)
+        return self.choose("une", test, 0.0, a, b)
 
     def maximum(self, a: str, b: str) -> str:
-        return self._choose("ord", a, a, self._choose("ogt", a, b, a, b), a)
+        return self.choose("ord", a, a, self.larger(a, b), a)
 
     def minimum(self, a: str, b: str) -> str:
-        return self._choose("ord", a, a, self._choose("olt", a, b, a, b), a)
+        return self.choose("ord", a, a, self.smaller(a, b), a)
+
+    def larger(self, a: str, b: str) -> str:
+        """For an `a` that is not NaN."""
+        return self.choose("ogt", a, b, a, b)
+
+    def smaller(self, a: str, b: str) -> str:
+        return self.choose("olt", a, b, a, b)
 
     def exp(self, x: str) -> str:
         limit = float(self.bias)  # far enough to overflow and to underflow
-        n, small = self._reduce_exponent(self._at_most(self._choose("olt", x, -limit, -limit, x), limit))
+        n, small = self._reduce_exponent(self._at_most(self.choose("olt", x, -limit, -limit, x), limit))
         # 2^n is applied in two halves, since it may be out of range when the result is not.
         half = self._integer("ashr", n, 1)
         scaled = self("mul", self("add", small, 1.0), self._power_of_two(half))
@@ -77,17 +84,17 @@ class Maths:
     def log(self, x: str) -> str:
         """With x = m 2^n and m near 1, this is n ln 2 + 2 atanh((m - 1) / (m + 1))."""
         smallest = 2.0 ** (1 - self.bias)
-        normal = self._choose("olt", x, smallest, self("mul", x, 2.0**60), x)
+        normal = self.choose("olt", x, smallest, self("mul", x, 2.0**60), x)
         n = self._integer("sub", self._bits(normal), self._bits(self._named(math.sqrt(0.5))))
         n = self._integer("ashr", n, self.mantissa_bits)
         m = self._float(self._integer("sub", self._bits(normal), self._integer("shl", n, self.mantissa_bits)))
         exponent = self.builder.emit(f"sitofp {self.integers} {n} to {self.kind}")
-        exponent = self("sub", exponent, self._choose("olt", x, smallest, 60.0, 0.0))
+        exponent = self("sub", exponent, self.choose("olt", x, smallest, 60.0, 0.0))
         s = self("div", self("sub", m, 1.0), self("add", m, 1.0))
         series = self._polynomial(self.square(s), [2 / (2 * k + 1) for k in range(5 if self.single else 11)])
         result = self("fma", exponent, math.log(2), self("mul", s, series))
-        result = self._choose("ogt", x, 0.0, result, self._choose("oeq", x, 0.0, -math.inf, math.nan))
-        return self._choose("oeq", x, math.inf, x, result)
+        result = self.choose("ogt", x, 0.0, result, self.choose("oeq", x, 0.0, -math.inf, math.nan))
+        return self.choose("oeq", x, math.inf, x, result)
 
     def _reduce_exponent(self, x: str) -> tuple[str, str]:
         """The integer n and the small e^r - 1, where x = n ln 2 + r."""
@@ -110,9 +117,9 @@ class Maths:
         return self._float(self._integer("shl", self._integer("add", n, self.bias), self.mantissa_bits))
 
     def _at_most(self, x: str, limit: float) -> str:
-        return self._choose("ogt", x, limit, limit, x)
+        return self.choose("ogt", x, limit, limit, x)
 
-    def _choose(self, comparison: str, a: Value, b: Value, if_true: Value, if_false: Value) -> str:
+    def choose(self, comparison: str, a: Value, b: Value, if_true: Value, if_false: Value) -> str:
         mask = self.builder.emit(f"fcmp {comparison} {self.kind} {self._named(a)}, {self._named(b)}")
         return self.builder.select(self.kind, mask, self._named(if_true), self._named(if_false))
 

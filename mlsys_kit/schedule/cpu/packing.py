@@ -62,7 +62,13 @@ def copy(
 
 
 def tile_loop(
-    builder: Builder, loops: contextlib.ExitStack, extent: int, tile: int, skipped: Int = 0
+    builder: Builder,
+    loops: contextlib.ExitStack,
+    extent: int,
+    tile: int,
+    skipped: Int = 0,
+    carried: list[str] | None = None,
+    kind: Vector | None = None,
 ) -> tuple[Int, Int]:
     """Open a loop over tiles, and give a tile's number and its start.
 
@@ -70,7 +76,7 @@ def tile_loop(
     """
     count = ceil_div(extent, tile)
     first = builder.divmod(skipped, tile)[0] if count > 1 else 0
-    number = loops.enter_context(builder.loop(first, count, sure=True))
+    number = loops.enter_context(builder.loop(first, count, carried, kind, sure=True))
     start = builder.linear((number, tile))
     return number, builder.at_most(start, extent - tile) if extent % tile else start
 
