@@ -9,6 +9,7 @@ PACKAGE = Path(__file__).resolve().parents[1] / "mlsys_kit"
 TECHNIQUES = ["controlflow", "placement", "schedule", "monitor", "binopt"]
 LAYERS = [["__main__"], ["cli"], ["lab"], ["views", "experiments"], ["workloads"], TECHNIQUES, ["hardware"]]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
+BETWEEN_TECHNIQUES = ("controlflow", "mlsys_kit.schedule.lower")  # the only such import
 
 
 def imports(node):
@@ -31,7 +32,7 @@ def test_imports_go_down_only():
         for module in imports(ast.parse(path.read_text(encoding="utf-8"))):
             top, other, *_ = [*module.split("."), ""]
             upward = top == "mlsys_kit" and other != own and DEPTH[other] <= DEPTH[own]
-            if upward or (top == "ipywidgets" and own != "lab"):
+            if (upward and (own, module) != BETWEEN_TECHNIQUES) or (top == "ipywidgets" and own != "lab"):
                 wrong.append(f"{path.relative_to(PACKAGE)} imports {module}")
     assert wrong == []
 
@@ -44,3 +45,10 @@ def test_techniques_load_no_plotting_or_widgets_and_start_no_cuda():
         "print(sorted(heavy), torch.cuda.is_initialized())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[] False"
+
+
+def test_controlflow_loads_the_code_generator_only_when_it_compiles():
+    program = (
+        "import sys, mlsys_kit.controlflow; print({'mlsys_kit.schedule', 'llvmlite'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

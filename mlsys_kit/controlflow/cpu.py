@@ -5,6 +5,7 @@ from typing import Any
 
 from mlsys_kit.controlflow.generate import generate
 from mlsys_kit.controlflow.graph import Graph
+from mlsys_kit.controlflow.native import Planner
 from mlsys_kit.controlflow.reuse import reuse_buffers
 from mlsys_kit.controlflow.scalars import unbox_counters
 from mlsys_kit.controlflow.stacks import halves
@@ -30,5 +31,28 @@ class GeneratedCode:
         return 1
 
 
+class NativeCode(GeneratedCode):
+    """Loops as native functions. Python calls those, and torch for what is left."""
+
+    def __init__(self, joint: Graph, result_count: int, reason: str = "") -> None:
+        super().__init__(joint, result_count, reason)
+        self.planner = Planner(self.forward, self.backward)
+
+    @property
+    def path(self) -> str:  # type: ignore[override]
+        if not self.planner.blocks:
+            return GeneratedCode.path
+        return "generated Python with native blocks" if self.planner.why_not else "native code"
+
+    def build(self, graph: Graph, private_results: int, name: str) -> Callable[..., list[Any]]:
+        return super().build(self.planner.apply(graph), private_results, name)
+
+    def notes(self) -> list[str]:
+        notes = [f"`{name}` stays in Python: {reason}." for name, reason in self.planner.why_not.items()]
+        if self.planner.left_to_torch:
+            notes.append(f"It calls torch for {', '.join(self.planner.left_to_torch)}.")
+        return [*notes, *super().notes()]
+
+
 def compiled(joint: Graph, result_count: int, reason: str) -> GeneratedCode:
-    return GeneratedCode(joint, result_count, reason)
+    return NativeCode(joint, result_count, reason)
