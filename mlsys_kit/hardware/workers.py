@@ -23,6 +23,7 @@ from mlsys_kit.hardware.devices import core_count
 Result = TypeVar("Result")
 
 MAX_DEFAULT_GROUPS = 4  # more Python threads than this mostly wait for the interpreter's lock
+WAIT_SLICE_S = 0.1
 _NAME = re.compile(r"(cpu)(?::(\d+))?|(?:gpu|cuda)(?::(\d+))?(?:/stream:(\d+))?")
 
 
@@ -117,8 +118,12 @@ def run_together(
         with _lock:  # two callers whose tasks were queued in opposite orders would wait for each other
             for worker, task in tasks.items():
                 futures.append(worker.submit(task))
-        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-            future.result()
+        while True:  # in slices, since on Windows one long wait is deaf to an interrupt
+            done, running = wait(futures, WAIT_SLICE_S, FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            if not running:
+                break
     except BaseException:
         cancel()
         wait(futures)

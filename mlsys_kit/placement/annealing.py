@@ -23,7 +23,7 @@ from mlsys_kit.placement.simulator import (
     step_ms,
 )
 from mlsys_kit.placement.tables import Tables
-from mlsys_kit.placement.units import Units, net_change
+from mlsys_kit.placement.units import Units, net_change, unit_devices
 
 # The first and the last temperature, as fractions of the cost.
 TEMPERATURES = {"pipeline": (0.02, 3e-4), "step": (0.002, 3e-5)}
@@ -44,7 +44,7 @@ def anneal(contest: Contest) -> None:
     while (spent := contest.spent) < 1 and len(t.link) > 1:
         this_round, cooled = divmod(ROUNDS * (spent - begun) / (1 - begun), 1)
         if this_round != current_round:
-            current_round, device = this_round, contest.ranking()[0].where[units.ops[units.ops_at[1:] - 1]]
+            current_round, device = this_round, unit_devices(units, contest.ranking()[0].where)
         hot = hottest * 0.5**this_round
         moves, best, start_s = contest.affordable(moves), device.copy(), time.perf_counter()
         seed, temperature = int(contest.rng.integers(2**31)), hot * (cold / hot) ** cooled

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numba.core.event import TimingListener
 
 from mlsys_kit.placement.problem import Moment, Placement, Problem
 from mlsys_kit.placement.simulator import Scores, decode, score_batch
@@ -33,10 +34,12 @@ class Contest:
         self.entries: dict[str, Entry] = {}
         self.history: list[Moment] = []
         self.on_score: Callable[[], None] = lambda: None
+        self.compiling = TimingListener()
 
     @property
     def elapsed_s(self) -> float:
-        return time.perf_counter() - self.start_s
+        """Without numba's compiling, which would use up the budget of a user's first search."""
+        return time.perf_counter() - self.start_s - (self.compiling.duration if self.compiling.done else 0)
 
     @property
     def spent(self) -> float:

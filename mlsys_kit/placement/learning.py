@@ -18,10 +18,13 @@ from mlsys_kit.placement.baselines import equal_work_split
 from mlsys_kit.placement.contest import Contest
 from mlsys_kit.placement.policy import Policy, features
 from mlsys_kit.placement.simulator import compiled
+from mlsys_kit.placement.units import unit_devices
 from mlsys_kit.placement.warm_start import WarmStart
 
 MAX_DRAWS = 400_000  # units times samples in one batch
 MEASURED_SAMPLES = 6  # a real run is dear, so learn after every few
+REHEARSED = 10_000  # simulated placements before the first real run
+FIRST_GROUPS = 4  # for each device: few, so that the first round settles the outline
 EXPLORING = 0.25  # the share of the budget in which every other round forgets the devices found so far
 SETBACK = 0.03  # how much worse a round may end and still be built on; this fades as the budget is spent
 
@@ -30,14 +33,14 @@ SETBACK = 0.03  # how much worse a round may end and still be built on; this fad
 class Recipe:
     """How to train. `search` takes one as its method."""
 
-    samples: int = 128  # placements drawn for each update
+    samples: int = 64  # placements drawn for each update
     epochs: int = 1  # updates from one batch: 1 is REINFORCE, more is PPO, and 0 learns nothing
     learning_rate: float = 1e-3  # of the two networks
-    prior_learning_rate: float = 0.4  # of the tables of logits that are added to their outputs
+    prior_learning_rate: float = 0.6  # of the tables of logits that are added to their outputs
     warm_start: bool = True
     ranked: bool = True  # advantages from ranks within the batch, not from a moving average of rewards
     entropy: float = 0.005  # reward for staying undecided
-    patience: float = 8  # batches without a better placement that end a round
+    patience: float = 5  # batches without a better placement that end a round
 
 
 TUNED = Recipe()
@@ -60,12 +63,19 @@ def learn(contest: Contest, recipe: Recipe = TUNED) -> None:
     count, devices = units.work_ms.shape
     inputs, warm = features(contest.problem, units), WarmStart(contest.tables, units, rng)
     most, start = min(256, 20 * devices, count), _Found(math.inf, math.inf, equal_work_split(units))
+    rehearsed = contest.measured and recipe.warm_start
+    if rehearsed:
+        start = _rehearse(contest, recipe)
+        if contest.spent >= 1:
+            return
     for number in itertools.count():
         groups = math.ceil(most * 0.1 ** rng.random())
         if not recipe.warm_start:
             priors = np.zeros((count, most)), np.zeros((most, devices))
+        elif rehearsed:
+            priors = warm.near(start.device, groups, strays=1)
         elif number == 0:
-            priors = warm.near(start.device, most, strays=most / 5)
+            priors = warm.anywhere(min(FIRST_GROUPS * devices, count))
         elif number % 2 and contest.spent < EXPLORING:
             priors = warm.anywhere(groups)
         else:
@@ -78,6 +88,15 @@ def learn(contest: Contest, recipe: Recipe = TUNED) -> None:
             return
         if found.beats(start, 1 + SETBACK * (1 - contest.spent)):
             start = found
+
+
+def _rehearse(contest: Contest, recipe: Recipe) -> _Found:
+    """A real step costs as much as thousands of simulated ones, so learn from the simulator first."""
+    rehearsal = Contest(contest.problem, contest.seconds / 4, REHEARSED, int(contest.rng.integers(2**31)))
+    learn(rehearsal, recipe)
+    device = unit_devices(contest.units, rehearsal.ranking()[0].where)
+    _, (shortfall,), (time_ms,) = contest.score_units(device)
+    return _Found(shortfall, time_ms, device)
 
 
 def _round(contest: Contest, policy: Policy, recipe: Recipe) -> _Found:

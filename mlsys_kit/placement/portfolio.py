@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
+from numba.core.event import install_listener
 from tqdm import tqdm
 
 from mlsys_kit.placement import baselines, learning, list_scheduling
@@ -33,8 +34,10 @@ METHODS: dict[str, Callable[[Contest], None]] = {
 QUICK_METHODS = ("single", "expert", "fill", "equal", "contiguous", "metis", "heft", "etf")
 ALL_CORES = "all cores"  # the core groups joined into one device: how torch runs a model by itself
 DEFAULT_SECONDS = 10.0
-FINALISTS = 4
-FINALIST_REPEATS = 7
+FINALISTS = 3
+HOPELESS = 1.25  # times the favourite's simulated cost: not worth timing
+FEWEST_REPEATS, MOST_REPEATS = 3, 9
+BUILD_S_PER_OP = 2e-4  # roughly what it takes to cut a graph into programs
 CLEAR_WIN = 0.97  # a smaller gain over one device may be noise
 REPORT_EVERY_S = 0.25
 
@@ -80,15 +83,18 @@ def search(
     _refuse_the_impossible(contest)
     measured_ms: dict[str, float] = {}
     layout = "{desc} {percentage:3.0f}%|{bar}|"
-    with tqdm(total=1.0, bar_format=layout, delay=1, leave=False, disable=progress is not True) as bar:
+    with (
+        tqdm(total=1.0, bar_format=layout, delay=1, leave=False, disable=progress is not True) as bar,
+        install_listener("numba:compiler_lock", contest.compiling),
+    ):
         contest.on_score = _reporter(contest, progress, bar)
         try:
             if method == "auto":
                 _auto(contest, can_time)
-                measured_ms = _time_finalists(contest) if can_time else {}
             else:
                 contest.enter(method, methods[method])
-                measured_ms = _time_finalists(contest) if contest.measured else {}
+            if contest.measured or (method == "auto" and can_time):
+                measured_ms = _time_finalists(contest, seconds)
         except KeyboardInterrupt:
             if not contest.entries:
                 raise
@@ -107,17 +113,19 @@ def _auto(contest: Contest, can_time: bool) -> None:
             contest.enter(method, METHODS[method])
     reserved_s = 0.0
     if can_time:
-        step_s = contest.entries["single"].cost_ms / 1e3
-        reserved_s = (FINALISTS + 2) * (FINALIST_REPEATS + 3) * step_s
-    contest.seconds = max(contest.seconds * 0.98 - reserved_s, contest.seconds / 2)
+        building_s = len(contest.tables.listed) * BUILD_S_PER_OP
+        reserved_s = (FINALISTS + 2) * (building_s + (MOST_REPEATS + 1) * contest.ranking()[0].cost_ms / 1e3)
+    contest.seconds = max(contest.seconds * 0.98 - reserved_s, contest.seconds / 3)
     contest.enter("anneal", anneal)
 
 
-def _time_finalists(contest: Contest) -> dict[str, float]:
+def _time_finalists(contest: Contest, seconds: float) -> dict[str, float]:
     """The favourites and the best single device, by the clock. The best of many noisy times is timed anew."""
     distinct: dict[bytes, Entry] = {}
-    for entry in contest.ranking():
-        if not entry.shortfall_bytes and (len(distinct) < FINALISTS or entry.method == "single"):
+    ranking = contest.ranking()
+    for entry in ranking:
+        has_a_chance = len(distinct) < FINALISTS and entry.cost_ms <= HOPELESS * ranking[0].cost_ms
+        if not entry.shortfall_bytes and (has_a_chance or entry.method == "single"):
             distinct.setdefault(entry.where.tobytes(), entry)
     finalists = list(distinct.values())
     single, kinds = contest.entries.get("single"), [device.kind for device in contest.problem.cluster.devices]
@@ -125,7 +133,10 @@ def _time_finalists(contest: Contest) -> dict[str, float]:
         contest.entries[ALL_CORES] = single._replace(method=ALL_CORES)
         finalists.append(contest.entries[ALL_CORES])
     placements = [_placement(contest.problem, entry) for entry in finalists]
-    times_ms = contest.problem.stopwatch.times_ms(placements, FINALIST_REPEATS) if placements else []
+    left_s = seconds - contest.elapsed_s - len(finalists) * len(contest.tables.listed) * BUILD_S_PER_OP
+    rounds = left_s / (sum(entry.cost_ms for entry in finalists) / 1e3 + 1e-9) - 1  # one is to warm up
+    repeats = int(min(max(rounds, FEWEST_REPEATS), MOST_REPEATS))
+    times_ms = contest.problem.stopwatch.times_ms(placements, repeats) if placements else []
     return {entry.method: time_ms for entry, time_ms in zip(finalists, times_ms, strict=True)}
 
 

@@ -75,11 +75,15 @@ class Problem:
         """Whether placements can be run and timed here."""
         return self.stopwatch is not None and self.stopwatch.names == self.cluster.names
 
+    @property
+    def simulated_origin(self) -> str:
+        """The label of a time that the simulator works out from these costs."""
+        return self.origin if self.origin.startswith("simulated") else simulated(f"costs {self.origin}")
+
     def on(self, cluster: Cluster) -> "Problem":
         """What if these ops, with the same cost on each kind of device, had another cluster?"""
         expert = self.expert if set((self.expert or {}).values()) <= set(cluster.names) else None
-        origin = self.origin if self.origin.startswith("simulated") else simulated(f"costs {self.origin}")
-        return replace(self, cluster=cluster, origin=origin, expert=expert, stopwatch=None)
+        return replace(self, cluster=cluster, origin=self.simulated_origin, expert=expert, stopwatch=None)
 
     def by_module(self, devices: Mapping[str, str]) -> dict[str, str]:
         """A device for each op, from a device for each module. The longest path wins; "" is the root."""

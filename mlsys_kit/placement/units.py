@@ -80,6 +80,11 @@ def merged(t: Tables, label: np.ndarray) -> Units:
     )
 
 
+def unit_devices(units: Units, where: np.ndarray) -> np.ndarray:
+    """Each unit's device, from each op's. Its last op decides, since its first may be only a weight."""
+    return where[units.ops[units.ops_at[1:] - 1]]
+
+
 def neighbours(t: Tables, units: Units) -> np.ndarray:
     """Rows of (earlier unit, later unit, tensor), one for each edge between two units."""
     tensor = np.repeat(np.arange(len(t.source)), np.diff(t.readers_at))

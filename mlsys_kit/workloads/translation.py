@@ -1,11 +1,17 @@
 """Two translation models, each with the split over devices that an expert would choose."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 State = tuple[Tensor, Tensor]
+
+
+class Embedding(nn.Embedding):
+    def forward(self, words: Tensor) -> Any:  # [step, batch] -> a [batch, width] for each step
+        return super().forward(words).unbind()
 
 
 class Attention(nn.Module):
@@ -39,7 +45,7 @@ class NMT(nn.Module):
 
     def __init__(self, layers: int = 2, width: int = 1024, words: int = 32_000) -> None:
         super().__init__()
-        self.source_embedding, self.target_embedding = (nn.Embedding(words, width) for _ in range(2))
+        self.source_embedding, self.target_embedding = (Embedding(words, width) for _ in range(2))
         self.encoder, self.decoder = (
             nn.ModuleList(nn.LSTMCell(width, width) for _ in range(layers)) for _ in range(2)
         )
@@ -53,10 +59,10 @@ class NMT(nn.Module):
                 x, _ = states[depth] = cell(x, states[depth])
             return x
 
-        memory = torch.stack([advance(self.encoder, x) for x in self.source_embedding(source).unbind()], 1)
+        memory = torch.stack([advance(self.encoder, x) for x in self.source_embedding(source)], 1)
         losses = [
             self.softmax(self.attention(advance(self.decoder, x), memory), words)
-            for x, words in zip(self.target_embedding(target).unbind(), wanted.unbind(), strict=True)
+            for x, words in zip(self.target_embedding(target), wanted.unbind(), strict=True)
         ]
         return torch.stack(losses).mean()
 
@@ -84,10 +90,8 @@ class Transformer(nn.Module):
 
     def __init__(self, layers: int = 6, width: int = 512, words: int = 32_000, longest: int = 256) -> None:
         super().__init__()
-        self.embedding, self.positions = (
-            nn.Embedding(words, width),
-            nn.Parameter(torch.randn(longest, 1, width)),
-        )
+        self.embedding = nn.Embedding(words, width)
+        self.positions = nn.Parameter(torch.randn(longest, 1, width))
         self.encoder, self.decoder = (
             nn.ModuleList(block(width, max(width // 64, 1), 4 * width, dropout=0.0) for _ in range(layers))
             for block in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)

@@ -1,0 +1,1 @@
+"""The exercises and explorers of lab 2."""
