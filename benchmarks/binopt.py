@@ -1,9 +1,14 @@
 """binopt beside the unspecialised kernel and torch: `python -m benchmarks.binopt PART [--device cuda]`."""
 
 import argparse
+import ctypes
+import functools
 import itertools
 import statistics
+import subprocess
+import tempfile
 import time
+from pathlib import Path
 
 import pandas as pd
 import torch
@@ -14,10 +19,50 @@ from mlsys_kit.binopt.signature import dimensions
 from mlsys_kit.binopt.targets import Gpu
 from mlsys_kit.binopt.variants import rewrite
 from mlsys_kit.experiments import binopt as experiments
+from mlsys_kit.experiments.binopt import HEADLINE
 from mlsys_kit.hardware import devices, timing
 from mlsys_kit.workloads.convolutions import LAYERS, Layer, launch_of
 
-HEADLINE = ("im2col", "depthwise", "max_pool")
+INDEX = "int i = blockIdx.x * blockDim.x + threadIdx.x;"
+# Kernels as users write them, on 300 x 500 floats: the last block is ragged. Each is a body and its scalars.
+OWN = {
+    "transpose": ("if (i < h * w) y[i % w * h + i / w] = x[i];", {"h": 300, "w": 500}),
+    "bias and ReLU": (
+        "if (i < n) y[i] = fmaxf(x[i] + x[i / hw % c], 0);",
+        {"n": 150_000, "c": 30, "hw": 625},
+    ),
+    "scale": ("for (; i < n; i += blockDim.x * gridDim.x) y[i] = 2 * x[i] + 1;", {"n": 150_000}),
+    "upsample": ("if (i < n) y[i] = x[i / w / s * w + i % w / s];", {"n": 150_000, "w": 500, "s": 2}),
+    "stencil": (
+        """int r = i / w, c = i % w; bool inside = r > 0 && c > 0 && r < h - 1 && c < w - 1;
+        if (r < h) y[i] = inside ? x[i - 1] + x[i + 1] + x[i - w] + x[i + w] : x[i];""",
+        {"h": 300, "w": 500},
+    ),
+    "matrix product": (
+        """if (i >= m * n) return; float sum = 0;
+        for (int j = 0; j < k; ++j) sum += x[i / n * k + j] * x[j * n + i % n]; y[i] = sum;""",
+        {"m": 300, "n": 500, "k": 64},
+    ),
+    "GELU": ("if (i < n) y[i] = x[i] / 2 * (1 + erff(x[i] * 0.7071f));", {"n": 150_000}),
+    "escape time": (
+        """if (i >= n) return; float z = 0; int j = 0;
+        for (; j < most && z < 2; ++j) z = z * z + x[i]; y[i] = j;""",
+        {"n": 150_000, "most": 50},
+    ),
+}
+HOST_BUILD = """#include <algorithm>
+#include <cmath>
+#include <bit>
+using std::min, std::max, std::isnan;
+#define __global__ static inline __attribute__((always_inline))
+#define __int_as_float std::bit_cast<float>
+struct Dim {{ unsigned x; }};
+{source}
+extern "C" void run(float** tensors, const int* scalars) {{
+  for (unsigned block = 0; block < {blocks}; ++block)
+    for (unsigned thread = 0; thread < {threads}; ++thread)
+      {name}({{{blocks}}}, {{{threads}}}, {{block}}, {{thread}}, {arguments});
+}}"""
 
 
 def show(table):
@@ -40,6 +85,72 @@ def others(device):
             [experiments.kernels("col2im", device=device), direct, experiments.whole_layers(device=device)]
         )
     )
+
+
+def own(device):
+    x = torch.randn(150_000, generator=torch.Generator().manual_seed(0)).to(device)
+    y, rows = torch.empty_like(x), {}
+    for name, (body, scalars) in OWN.items():
+        parameters = "".join(f", int {scalar}" for scalar in scalars)
+        source = f"__global__ void f(const float* x, float* y{parameters}) {{ {INDEX} {body} }}"
+        original, adaptive = (binopt.Kernel(source, "f", adaptive=on) for on in (False, True))
+        patched = original.specialize(scalars | {"gridDim.x": 586, "blockDim.x": 256}, device=device)
+        launchers = {"original": original, "patched": patched, "settled": adaptive}
+        calls = {k: functools.partial(v[586, 256], x, y, *scalars.values()) for k, v in launchers.items()}
+        for _ in range(experiments.SETTLED_AFTER):
+            calls["settled"]()
+            adaptive.wait()
+        times = timing.compare(calls, device, repeats=15)
+        rows[name] = {label: times["original"].median_s / times[label].median_s for label in times}
+    table = pd.DataFrame(rows).T.drop(columns="original")
+    table.loc["geometric mean"] = table.agg(statistics.geometric_mean)
+    print(table.round(2).to_string())
+
+
+def compiler(_device):
+    """On one thread, beside the same source built by g++: with its values as arguments, and as constants."""
+    threads, rows = torch.get_num_threads(), {}
+    torch.set_num_threads(1)
+    for name, layer in itertools.product(HEADLINE, LAYERS):
+        kernel = binopt.Kernel.built_in(name, adaptive=False)
+        launch = launch_of(name, LAYERS[layer], LAYERS[layer].batch_on("cpu"))
+        recompiled = kernel.specialize(launch.values(kernel), "recompile", "cpu")
+        calls = {
+            "original": functools.partial(launch.on, kernel),
+            "recompiled": functools.partial(launch.on, recompiled),
+            "g++": host_build(kernel, launch, constants=False),
+            "g++, constants": host_build(kernel, launch, constants=True),
+        }
+        for call in calls.values():
+            launch.tensors[-1].zero_()
+            call()
+            torch.testing.assert_close(launch.tensors[-1], launch.torch_op(), atol=1e-3, rtol=0)
+        times = timing.compare(calls)
+        rows[name, layer] = {label: times["original"].median_s / times[label].median_s for label in times}
+    torch.set_num_threads(threads)
+    table = pd.DataFrame(rows).T.drop(columns="original")
+    print(table.round(2).to_string(), table.agg(statistics.geometric_mean).round(2).to_string(), sep="\n")
+
+
+def host_build(kernel, launch, constants):
+    name, numbers = kernel.program.name, (*launch.scalars, launch.blocks, 256)
+    *scalars, blocks, threads = (n if constants else f"(unsigned)scalars[{i}]" for i, n in enumerate(numbers))
+    text = HOST_BUILD.format(
+        source=kernel.program.source.replace(
+            f"{name}(", f"{name}(Dim gridDim, Dim blockDim, Dim blockIdx, Dim threadIdx, "
+        ),
+        name=name,
+        blocks=blocks,
+        threads=threads,
+        arguments=", ".join([*(f"tensors[{i}]" for i in range(len(launch.tensors))), *map(str, scalars)]),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernel.so")
+        flags = ["-std=c++20", "-O3", "-march=native", "-shared", "-fPIC", "-x", "c++"]
+        subprocess.run(["g++", *flags, "-", "-o", library], input=text, text=True, check=True)
+        run = ctypes.CDLL(str(library)).run
+    tensors = (ctypes.c_void_p * len(launch.tensors))(*(tensor.data_ptr() for tensor in launch.tensors))
+    return functools.partial(run, tensors, (ctypes.c_int * len(numbers))(*numbers))
 
 
 def ready(device):
@@ -122,7 +233,9 @@ def shapes(device):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (kernels, others, ready, cubins, dispatch, shapes)}
+    parts = {
+        part.__name__: part for part in (kernels, others, own, compiler, ready, cubins, dispatch, shapes)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--device", default=devices.default_device())

@@ -7,6 +7,8 @@ into *runs*: threads that share the quotient, which is to say one row.
     for i in block:                             for run in block:
         thread(i / width, i % width)     ->         for i in run:
                                                         thread(run, i - run * width)
+
+A specialised module may have a second kernel for its interior blocks, which gets loops of its own.
 """
 
 import math
@@ -38,7 +40,7 @@ start:
   %rows = zext i32 %nctaid.y to i64
   br label %block
 block:
-  %number = phi i64 [%begin, %start], [%following, %tid.z.end]
+  %number = phi i64 [%begin, %start], [%following, %block.end]
   %x = urem i64 %number, %columns
   %rest = udiv i64 %number, %columns
   %y = urem i64 %rest, %rows
@@ -46,7 +48,8 @@ block:
   %ctaid.x = trunc i64 %x to i32
   %ctaid.y = trunc i64 %y to i32
   %ctaid.z = trunc i64 %z to i32
-{threads}
+{choice}
+block.end:
   %following = add i64 %number, 1
   %more = icmp slt i64 %following, %end
   br i1 %more, label %block, label %done
@@ -55,6 +58,22 @@ done:
 }}
 !0 = distinct !{{}}
 !1 = distinct !{{!1, !{{!"llvm.loop.parallel_accesses", !0}}}}"""
+
+_CHOICE = """  br i1 {is_interior}, label %interior, label %edge
+interior:
+  call void @"block {interior}"({arguments})
+  br label %block.end
+edge:
+  call void @"block {kernel}"({arguments})
+  br label %block.end"""
+
+_BLOCK = """
+define internal void @"block {kernel}"({arguments}) alwaysinline {{
+block:
+{setup}
+{threads}
+  ret void
+}}"""
 
 _THREADS = """  br label %tid.{axis}.loop
 tid.{axis}.loop:
@@ -68,6 +87,7 @@ tid.{axis}.end:"""
 _RUNS = """  br label %run.loop
 run.loop:
   %first = phi i32 [0, %tid.y.loop], [%last, %tid.x.end]
+  %ctaid.x = load i32, ptr %ctaid.x.at
   %base = mul nuw nsw i32 %ctaid.x, %ntid.x
   %flat = add nuw nsw i32 %base, %first
   %run = udiv i32 %flat, {length}
@@ -87,32 +107,49 @@ def special(module: ptx.Module) -> list[str]:
     return [*_SIZES, *_INDICES, "%run", *module.holes]
 
 
-def run_length(module: ptx.Module) -> int:
+def run_length(kernel: ptx.Function) -> int:
     """The most threads in a row that every `.flat` division gives one quotient, or 0 if that is too few."""
-    length = math.gcd(*(int(i.operands[2]) for i in module.kernel.instructions() if ".flat" in i.opcode))
+    length = math.gcd(*(int(i.operands[2]) for i in kernel.instructions() if ".flat" in i.opcode))
     return length if length >= MIN_RUN else 0
 
 
 def work(module: ptx.Module) -> str:
     """IR that defines `work`, for `hardware.threads`: it calls the kernel for a range of blocks."""
-    kernel, words = module.kernel, [name.removeprefix("%") for name in special(module)]
+    kernel, interior = module.kernel, module.interior
+    words = [name.removeprefix("%") for name in special(module)]
     *starts, size = (HEADER.size + offset for offset in ptx.offsets(kernel.parameters))
-    setup = [f"  %{name}.at = getelementptr i32, ptr %special, i32 {i}" for i, name in enumerate(words)]
-    setup += map(_HOLE.format, module.holes)
-    setup += [f"  store i32 {value}, ptr {name}.at" for name, value in module.sizes.items()]
-    setup += [f"  {name} = load i32, ptr {name}.at" for name in _SIZES]
+    places = [f"  %{name}.at = getelementptr i32, ptr %special, i32 {i}" for i, name in enumerate(words)]
+    loads = [f"  {name} = load i32, ptr {name}.at" for name in _SIZES]
+    setup = [*places, *map(_HOLE.format, module.holes)]
+    setup += [f"  store i32 {value}, ptr {name}.at" for name, value in module.sizes.items()] + loads
     setup += [f"  %at{start} = getelementptr i8, ptr %copy, i32 {start}" for start in starts]
-    body = "".join(f"  store i32 {name}, ptr {name}.at\n" for name in _INDICES)
-    body += f'  call void @"ptx {kernel.name}"(ptr %special{"".join(f", ptr %at{at}" for at in starts)})'
-    if length := run_length(module):
-        body = _RUNS.format(
-            length=length, body=_threads("x", "run.loop", "tid.x.loop", body, "%first", "%last")
-        )
+    arguments = ", ".join(["ptr %special", *(f"ptr %at{start}" for start in starts)])
+    choice, is_interior = [f"  store i32 {name}, ptr {name}.at" for name in _INDICES[:3]], "false"
+    if interior:
+        is_interior = "true"
+        for axis in "xyz":
+            if (count := module.sizes.get(f"%nctaid.{axis}", 0)) > 1:
+                choice += [f"  %inside.{axis} = icmp ult i32 %ctaid.{axis}, {count - 1}"]
+                choice += [f"  %all.{axis} = and i1 {is_interior}, %inside.{axis}"]
+                is_interior = f"%all.{axis}"
+    names = {"kernel": kernel.name, "interior": (interior or kernel).name}
+    choice.append(_CHOICE.format(is_interior=is_interior, arguments=arguments, **names))
+    parts = [_block(each, arguments, "\n".join(places + loads)) for each in (kernel, interior) if each]
+    parts.append(_WORK.format(size=size, count=len(words), setup="\n".join(setup), choice="\n".join(choice)))
+    return "\n".join(parts)
+
+
+def _block(kernel: ptx.Function, arguments: str, setup: str) -> str:
+    body = "".join(f"  store i32 {name}, ptr {name}.at\n" for name in _INDICES[3:])
+    body += f'  call void @"ptx {kernel.name}"({arguments})'
+    if length := run_length(kernel):
+        body = _threads("x", "run.loop", "tid.x.loop", body, "%first", "%last")
+        body = _RUNS.format(length=length, body=body)
     else:
         body = _threads("x", "tid.y.loop", "tid.x.loop", body)
     body = _threads("y", "tid.z.loop", "run.end" if length else "tid.x.end", body)
     body = _threads("z", "block", "tid.y.end", body)
-    return _WORK.format(size=size, count=len(words), setup="\n".join(setup), threads=body)
+    return _BLOCK.format(kernel=kernel.name, arguments=arguments, setup=setup, threads=body)
 
 
 def _threads(axis: str, outer: str, latch: str, body: str, first: str = "0", last: str = "") -> str:

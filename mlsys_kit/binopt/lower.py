@@ -33,7 +33,7 @@ class _Unsupported(Exception):
 
 def lower(program: Program, module: ptx.Module) -> str:
     """IR that defines `work`, for `hardware.threads`: it runs a range of blocks of one launch."""
-    functions = module.reachable()
+    functions = [*module.reachable(), *filter(None, [module.interior])]
     parts = [_Function(program, module, function).text() for function in functions] + [grid.work(module)]
     text = "\n".join(parts)
     parts += [f'@"{hole}" = external global [0 x i8], align 1' for hole in module.holes]
@@ -82,13 +82,14 @@ def _global(variable: ptx.Variable) -> str:
 class _Function:
     def __init__(self, program: Program, module: ptx.Module, function: ptx.Function) -> None:
         self.program, self.module, self.function = program, module, function
+        self.is_kernel = function is module.kernel or function is module.interior
         self.lines: list[str] = []
-        self.special, self.run_length = grid.special(module), grid.run_length(module)
+        self.special, self.run_length = grid.special(module), grid.run_length(function)
         self.sources = dependencies(function)
         self.tensors = {parameter.variable.name for parameter in program.parameters if "*" in parameter.type}
         # Told that threads are independent, LLVM also reorders one thread's loads and stores, as if no two
         # pointers were ever equal. That is harmless only if a store is the last that a thread does to memory.
-        self.independent = function is module.kernel and flow.stores_last(function.blocks)
+        self.independent = self.is_kernel and flow.stores_last(function.blocks)
         self.memory: dict[str, str] = {}
         for prefix, variables in (
             ("@", module.variables.values()),
@@ -118,7 +119,7 @@ class _Function:
                         "It runs scalar kernels whose threads are independent; launch this one on a GPU."
                     ) from None
         pointers = "".join(f', ptr %"{v.name}"' for v in (*function.returns, *function.parameters))
-        inline = "alwaysinline" if function is self.module.kernel else ""
+        inline = "alwaysinline" if self.is_kernel else ""
         header = f'define internal void @"ptx {function.name}"(ptr %.special{pointers}) {inline} {{'
         return "\n".join([header, *self.lines, "}"])
 
@@ -211,7 +212,7 @@ class _Function:
         modifiers, operands = [word for word in words if word not in _SPACES | _HINTS], instruction.operands
         if name == "bra" and operands[0] in self.function.blocks:
             self.lines.append(f'br label %"{operands[0]}"')
-        elif name == "ret" or (name == "exit" and self.function is self.module.kernel):
+        elif name == "ret" or (name == "exit" and self.is_kernel):
             self.lines.append("ret void")
         elif "flat" in modifiers and self.run_length:
             self._divide_in_run(name, types[0], *operands)

@@ -130,6 +130,7 @@ class Module:
     kernel_text: str = ""  # as it was written, until it is rewritten
     holes: tuple[str, ...] = ()  # symbols whose addresses stand for numbers
     sizes: Mapping[str, int] = field(default_factory=dict)  # those it was specialised for, as `%ntid.x`
+    interior: Function | None = None  # a simpler kernel, right for blocks that are not last along any axis
 
     def reachable(self) -> list[Function]:
         """The kernel and whatever it calls."""

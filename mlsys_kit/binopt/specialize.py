@@ -50,13 +50,34 @@ def specialize(
     LLVM divides well by a constant, and learns the result's range. NVIDIA's assembler does not.
     """
     evaluator = _Evaluator(analysis, fixed, holes, for_llvm)
-    evaluator.walk(list(analysis.blocks))
-    blocks = flow.without_dead_code(dict(evaluator.output))
-    kernel = replace(analysis.kernel, registers=evaluator.registers, blocks=blocks)
+    kernel = evaluator.kernel()
     sizes = {register: fixed[name] for register, name in DIMENSIONS.items() if name in fixed}
     module = replace(analysis.program.module, kernel=kernel, kernel_text="", sizes=sizes)
+    if for_llvm and not holes:
+        module = replace(module, interior=_interior(analysis, fixed, kernel))
     module, recipe = with_holes(module, list(evaluator.determined.values()), as_arguments)
     return Specialized(module, recipe, frozenset(evaluator.findings))
+
+
+def _interior(analysis: Analysis, fixed: Mapping[str, int], kernel: ptx.Function) -> ptx.Function | None:
+    """Only a last block fails `i < n`. The test costs a GPU nothing, but makes a CPU mask every vector."""
+    fewer = {name: size - 1 for name, size in fixed.items() if name.startswith("gridDim") and size > 1}
+    if not (fewer and _tests(kernel)):
+        return None
+    evaluator = _Evaluator(analysis, fixed, (), for_llvm=True)
+    evaluator.indices = _indices({**fixed, **fewer})
+    interior = replace(evaluator.kernel(), name=f"interior of {kernel.name}")
+    return interior if _tests(interior) < _tests(kernel) else None
+
+
+def _tests(kernel: ptx.Function) -> int:
+    return sum(instruction.name == "setp" for instruction in kernel.instructions())
+
+
+def _indices(sizes: Mapping[str, int]) -> dict[str, Range]:
+    """The ranges of `%tid.x` and its kin."""
+    counts = {index: sizes.get(DIMENSIONS[size], 0) for index, size in SIZE_OF.items()}
+    return {index: ranges.between(0, count - 1) for index, count in counts.items() if 0 < count < 1 << 31}
 
 
 class _Evaluator:
@@ -76,11 +97,7 @@ class _Evaluator:
         known: dict[str, Value] = dict(fixed)
         known |= {name: self._intern("mov.b64", (name,), widths.get(name, 32)) for name in holes}
         self.launch = {symbol: known[name] for symbol, name in analysis.names.items() if name in known}
-        self.indices = {
-            index: ranges.between(0, fixed[DIMENSIONS[size]] - 1)
-            for index, size in SIZE_OF.items()
-            if 0 < fixed.get(DIMENSIONS[size], 0) < 1 << 31
-        }
+        self.indices = _indices(fixed)
         # Loops worth trying to unroll. One that fails is not tried again.
         self.unrollable = {head for head, names in analysis.bounds.items() if names <= {THREAD, *fixed}}
         self.loop_exits = {
@@ -92,6 +109,11 @@ class _Evaluator:
         self.arrivals: dict[str, State] = {next(iter(analysis.blocks)): {}}  # at blocks not yet written
         self.unrolling = 0  # how many open loops are being unrolled
         self.rolled: frozenset[str] = frozenset()  # heads of the open loops that stay loops
+
+    def kernel(self) -> ptx.Function:
+        self.walk(list(self.analysis.blocks))
+        blocks = flow.without_dead_code(dict(self.output))
+        return replace(self.analysis.kernel, registers=self.registers, blocks=blocks)
 
     def walk(self, labels: list[str]) -> None:
         """Visit the blocks that something jumps to. The first is the kernel's entry or a loop's head."""

@@ -13,10 +13,12 @@ from torch import nn
 from mlsys_kit import binopt
 from mlsys_kit.binopt.dispatch import STAYS_HOT_AFTER, TRIAL_PAIRS
 from mlsys_kit.binopt.variants import Method, Variant
+from mlsys_kit.experiments import papers
 from mlsys_kit.hardware import devices, origin, timing
 from mlsys_kit.workloads.convolutions import LAYERS, Launch, launch_of
 
 METHODS: dict[str, Method] = {"patched": "patch", "as arguments": "arguments", "recompiled": "recompile"}
+HEADLINE = ("im2col", "depthwise", "max_pool")
 SETTLED_AFTER = STAYS_HOT_AFTER + 2 * TRIAL_PAIRS + 4  # launches, if no build is late
 
 
@@ -92,6 +94,23 @@ def mean_speedups(table: pd.DataFrame) -> pd.DataFrame:
     """Geometric means over the layers."""
     groups = table.groupby(["kernel", "variant", "origin"], sort=False, as_index=False)
     return groups["speedup"].agg(statistics.geometric_mean)
+
+
+def five_layers(quick: bool = False, device: str | None = None) -> pd.DataFrame:
+    """The paper's experiment: a row for each kernel, layer and variant, their means, and the paper's mean."""
+    device = device or devices.default_device()
+    layers = ["lenet-conv2", "resnet-conv4"] if quick else list(LAYERS)
+    tables = [kernels(name, layers, device) for name in (HEADLINE[::2] if quick else HEADLINE)]
+    if torch.device(device).type == "cuda":
+        tables.append(kernels("direct", layers, device))
+    elif not quick:  # a ResNet layer would take seconds to settle
+        tables.append(kernels("direct", layers[:2], device, batch=4))
+    table = pd.concat([*tables, whole_layers(layers, device)])
+    paper = papers.published("binopt_gain")
+    paper = paper[["origin"]].assign(kernel="five layers", variant="paper", speedup=1 + paper["value"] / 100)
+    return pd.concat(
+        [table, pd.concat([mean_speedups(table), paper]).assign(layer="mean")], ignore_index=True
+    )
 
 
 def swap(name: str, layer: str, seconds: float = 1.0, device: str = "cpu") -> pd.DataFrame:

@@ -91,9 +91,8 @@ def patched_code(template: str, patched: str, meanings: Mapping[str, str]) -> Ma
         if hole := re.search(rf"{PREFIX}\d+", old):
             content = bytes.fromhex(word)[::-1]
             shown = f"{content[:4].hex(' ')} {_tinted(content[4:].hex(' '), _HOLE_TINT)}"
-            lines.append(
-                f"{address}  {html.escape(f'{old:42}')} {shown}  {html.escape(f'{new:26} {meanings[hole[0]]}')}"
-            )
+            left, right = html.escape(f"{old:42}"), html.escape(f"{new:26} {meanings[hole[0]]}")
+            lines.append(f"{address}  {left} {shown}  {right}")
     return Markup(_box(f"{len(lines) - 1} of {len(before)} machine instructions were patched", lines))
 
 
@@ -110,7 +109,7 @@ def swap(table: pd.DataFrame) -> figures.Chart:
 
 def speedups(table: pd.DataFrame, by: str, title: str) -> figures.Chart:
     """Our variants for each value of the column `by`. Torch is left to a table: it is off this scale."""
-    rows = table[~table["variant"].isin(["original", "torch"])]
+    rows = table[~table["variant"].isin(["original", "torch", "paper"])]
     figure, (panel,) = figures.chart(rows["origin"], height_in=1.1 + 0.16 * len(rows))
     figures.title(panel, title)
     figures.bars(panel, rows, by, "speedup", "variant")
@@ -119,17 +118,19 @@ def speedups(table: pd.DataFrame, by: str, title: str) -> figures.Chart:
     return figure
 
 
-def beside_paper(means: pd.DataFrame, published: pd.DataFrame) -> figures.Chart:
-    ours = means[means["variant"] == "settled"]
-    paper = published.assign(speedup=1 + published["value"] / 100, kernel="five layers\non a GPU")
-    figure, panels = figures.chart(ours["origin"], paper["origin"], width_in=8.5, height_in=2.8)
-    for panel, rows, title in zip(
-        panels, (ours, paper), ("Ours: mean over five layers", "The paper"), strict=True
-    ):
+def five_layers(table: pd.DataFrame) -> figures.Chart:
+    """The means of `experiments.binopt.five_layers`, beside the paper's."""
+    means = table[table["layer"] == "mean"]
+    ours = means[means["variant"].isin(["patched", "settled"])]
+    paper = means[means["variant"] == "paper"].assign(kernel="five layers\non a GPU")
+    figure, panels = figures.chart(ours["origin"], paper["origin"], width_in=9.5, height_in=3.2)
+    titles = ("Ours: geometric mean over the layers", "The paper")
+    for panel, rows, title in zip(panels, (ours, paper), titles, strict=True):
         figures.title(panel, title)
-        figures.bars(panel, rows, "kernel", "speedup")
+        figures.bars(panel, rows, "kernel", "speedup", "variant" if rows is ours else None)
         panel.axvline(1, color="#555555", linewidth=0.8, zorder=0)
-        panel.set(xlim=(0, 1.15 * max(ours["speedup"].max(), 1.2)), ylim=(len(ours) - 0.5, -0.5))
+        panel.set_xlim(0, 1.15 * max(ours["speedup"].max(), 1.2))
+        panel.set_ylim(ours["kernel"].nunique() - 0.5, -0.5)
     return figure
 
 

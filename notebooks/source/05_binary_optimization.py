@@ -38,7 +38,7 @@ print("Kernels run on:", devices.describe(device))
 #
 # 1. Which gains more: putting those integers into the instructions, or what can be *worked out* from them?
 # 2. How much sooner is a patched kernel ready than a recompiled one: 3, 30 or 300 times?
-# 3. Which of im2col, depthwise convolution and max pooling gains least?
+# 3. Can a patch make a kernel *slower*? Which of im2col, depthwise convolution and max pooling, if any?
 #
 # ## A tiny case by hand
 #
@@ -185,7 +185,8 @@ exercises.break_even.check(break_even)
 # for the remainder.
 #
 # Then choose `patch`. A template fixes only the values that shape loops, so it is longer than the recompiled
-# kernel, but it serves any image. Why does the kernel size not unroll `max_pool`?
+# kernel, but it serves any image. In `max_pool`, each thread clips its window to the image's edge. Which
+# boxes must be ticked before `recompile` unrolls those loops, and why can a template never do it?
 
 # %%
 explorers.determined()
@@ -221,35 +222,35 @@ explorers.swap(device)
 # is what patching itself adds. *Settled* is what a plain `Kernel` ends up running.
 
 # %%
-layers = ["lenet-conv1", "lenet-conv2"] if QUICK else list(convolutions.LAYERS)
-names = ["im2col", "max_pool"] if QUICK else ["im2col", "depthwise", "max_pool"]
-times = pd.concat(experiments.kernels(name, layers, device) for name in names)
+times = experiments.five_layers(QUICK, device)
 views.speedups(times.query("kernel == 'im2col'"), "layer", "im2col, layer by layer")
 
 # %%
-views.speedups(experiments.mean_speedups(times), "kernel", "Geometric mean over the layers")
+views.speedups(times.query("layer == 'mean' and kernel != 'whole layer'"), "kernel", "Mean over the layers")
 
 # %% [markdown]
 # *Patched* and *as arguments* are level. Moving a number into an instruction gains next to nothing; the gain is
-# in hoisting, division and unrolling. Recompiling gains more, because the compiler then sees the values too and
-# can prove bounds checks needless. Max pooling gains least: its windows are clipped at the image's edge, so its
-# loops differ from thread to thread and cannot be unrolled.
+# in hoisting, division and unrolling. A patch can lose: pooling's template keeps its loops, and this CPU divides
+# about as fast as it runs the sequence that replaces division. The trial catches that.
 #
-# Now the rest of the story: direct convolution, the whole layer with its matrix product, and torch's own ops.
+# Recompiling gains more, because every index then has known bounds. They remove checks and unroll clipped
+# windows. On a CPU they also show that a row of threads touches neighbouring addresses, so that eight threads
+# share each vector instruction. That is most of the gap, and **a GPU has no such gain to make**: its threads
+# already run in step. It fails where a stride scatters the reads, as in `resnet-conv1`.
+#
+# Now beside the paper, with the whole layer and its matrix product. On a CPU, `direct` has the LeNet layers only.
 
 # %%
-direct = experiments.kernels("direct", layers[:1] if QUICK else layers, device, batch=1, repeats=3)
-everything = pd.concat([times, direct, experiments.whole_layers(layers, device)])
-views.beside_paper(experiments.mean_speedups(everything), papers.published("binopt_gain"))
+views.five_layers(times)
 
 # %%
-explorers.layers(everything)
+explorers.layers(times)
 
 # %% [markdown]
-# The figures differ because the paper's is for a GPU of its day and for layers that it does not name. Ours
-# depend on how much of the time is index arithmetic: most of im2col, little of direct convolution, and none of
-# the matrix product. On a CPU, torch's convolutions use vector instructions and beat these scalar kernels by
-# far. The technique speeds up the kernel that you have; it does not find a better algorithm.
+# The paper's figure is for patching, on a GPU of its day, in layers that it does not name, so compare it with
+# *patched*. Ours depend on how much of the time is index arithmetic: much of im2col, less of direct convolution,
+# and none of the matrix product. The table shows that torch's own convolutions are often still faster. The
+# technique speeds up the kernel that you have; it does not find a better algorithm.
 #
 # ### Break-even
 #
@@ -257,6 +258,8 @@ explorers.layers(everything)
 # launches. Recompiling catches up only if the shape stays. That is why `Kernel` does both, in that order.
 
 # %%
+names = ["im2col"] if QUICK else ["im2col", "max_pool"]
+layers = ["lenet-conv2", "resnet-conv4"]
 ready = pd.concat(experiments.readiness(name, layers, device, repeats=3) for name in names)
 explorers.break_even(experiments.break_even(times, ready))
 
@@ -313,7 +316,8 @@ col2im.report().drop(columns="values").round(2)
 # ## Limits
 #
 # - Only the paper's abstract was available, so the method and the layers are a reconstruction.
-# - A CPU is not a GPU. It has a fast divider and predicts branches, so the same rewrite gains differently.
+# - A CPU is not a GPU. It has a fast divider and must be shown how to use its vectors, so the same rewrite
+#   gains differently.
 # - The CPU runs a block's threads one after another. It refuses shared memory, barriers and warp operations,
 #   which a GPU runs and specialises.
 # - Only scalar arguments and launch dimensions become determined, never the contents of a tensor.

@@ -75,7 +75,7 @@ def recompiled(name, layer, for_llvm):
 def test_a_clipped_window_and_a_grid_stride_loop_are_unrolled(for_llvm):
     module = recompiled("max_pool", "resnet-conv4", for_llvm)
     assert not flow.loops(flow.ordered(module.kernel.blocks))
-    assert grid.run_length(module) == (7 if for_llvm else 0)
+    assert grid.run_length(module.kernel) == (7 if for_llvm else 0)
 
 
 def test_without_padding_no_bounds_check_is_left():
@@ -93,6 +93,7 @@ BODIES = {
     "overflow": "int big = i * 20000000u * d; y[i] = big / d + (big < 0) + (big + 5u > 7u);",
     "wide": "long long j = (long long)blockIdx.x * blockDim.x + threadIdx.x; y[j] = j / d * 999 + j % d;",
     "a clipped window": "for (int j = max(i % d - 2, 0); j < min(i % d + 2, d); ++j) y[i] += j * j;",
+    "a ragged end": "if (i < 17 * d - 3) y[i] += i / d + i % d;",
     "a grid-stride loop": "for (int j = i; j < 30 * d; j += blockDim.x * gridDim.x) y[j] += j / d + j % d;",
 }
 
@@ -109,3 +110,18 @@ def test_threads_in_vectors_and_runs_give_what_one_thread_at_a_time_does(body, d
         for launcher in (kernel, kernel.specialize(values, "recompile", device)):
             launcher[blocks, threads](x := start.clone(), x, d)
             assert torch.equal(x, expected)
+
+
+@pytest.mark.parametrize(("height", "width"), [(9, 50), (8, 33), (3, 40), (4, 16)])
+def test_only_the_last_blocks_keep_their_bounds_checks(height, width, nvrtc):
+    source = """__global__ void f(int* out, int height, int width) {
+      int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+      if (x < width && y < height) out[y * 64 + x] += 1; }"""
+    kernel, blocks = binopt.Kernel(source, "f"), (-(-width // 16), -(-height // 4))
+    values = dict(zip(kernel.signature.names, (*blocks, 1, 16, 4, 1, height, width), strict=True))
+    out, expected = torch.zeros(2, 16, 64, dtype=torch.int32)
+    expected[:height, :width] = 1
+    kernel.specialize(values, "recompile", "cpu")[blocks, (16, 4)](out, height, width)
+    assert torch.equal(out, expected)
+    interior = rewrite(kernel.analysis, values, "recompile", for_llvm=True).module.interior
+    assert (interior is None) == (width == 16)

@@ -87,6 +87,7 @@ def swap(device: str) -> Explorer:
 
 def layers(times: pd.DataFrame) -> Explorer:
     """`times` has rows of `experiments.binopt.kernels`."""
+    times = times.dropna(subset="time_us")
 
     def draw(name: str) -> list[object]:
         rows = times[times["kernel"] == name]
