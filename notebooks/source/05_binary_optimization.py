@@ -20,7 +20,6 @@ import torch
 
 from mlsys_kit import binopt
 from mlsys_kit.experiments import binopt as experiments
-from mlsys_kit.experiments import papers
 from mlsys_kit.hardware import cuda, devices
 from mlsys_kit.lab import QUICK
 from mlsys_kit.lab.binopt import exercises, explorers
@@ -181,8 +180,8 @@ exercises.break_even.check(break_even)
 #
 # These are real kernels, written as a framework writes them, at the sizes of a 3 x 3 ResNet layer. Untick
 # everything, then tick one box at a time. Which removes the divisions? Which removes the loops? The original
-# is long because NVIDIA's compiler, not knowing the trip count, unrolled the inner loop by four and added code
-# for the remainder.
+# is long because NVIDIA's compiler, not knowing the trip count, unrolled the inner loop by four and added
+# code for the remainder.
 #
 # Then choose `patch`. A template fixes only the values that shape loops, so it is longer than the recompiled
 # kernel, but it serves any image. In `max_pool`, each thread clips its window to the image's edge. Which
@@ -218,8 +217,8 @@ explorers.swap(device)
 # reconstruction takes two layers of LeNet and three of ResNet. Every variant is checked against the original,
 # bit for bit, before it is timed.
 #
-# *As arguments* is the template with its holes passed as extra kernel arguments, so its distance from *patched*
-# is what patching itself adds. *Settled* is what a plain `Kernel` ends up running.
+# *As arguments* is the template with its holes passed as extra kernel arguments, so its distance from
+# *patched* is what patching itself adds. *Settled* is what a plain `Kernel` ends up running.
 
 # %%
 times = experiments.five_layers(QUICK, device)
@@ -229,16 +228,17 @@ views.speedups(times.query("kernel == 'im2col'"), "layer", "im2col, layer by lay
 views.speedups(times.query("layer == 'mean' and kernel != 'whole layer'"), "kernel", "Mean over the layers")
 
 # %% [markdown]
-# *Patched* and *as arguments* are level. Moving a number into an instruction gains next to nothing; the gain is
-# in hoisting, division and unrolling. A patch can lose: pooling's template keeps its loops, and this CPU divides
-# about as fast as it runs the sequence that replaces division. The trial catches that.
+# *Patched* and *as arguments* are level. Moving a number into an instruction gains next to nothing; the gain
+# is in hoisting, division and unrolling. A patch can lose: pooling's template keeps its loops, and a recent
+# CPU's divider is hard to beat. The trial catches that.
 #
 # Recompiling gains more, because every index then has known bounds. They remove checks and unroll clipped
-# windows. On a CPU they also show that a row of threads touches neighbouring addresses, so that eight threads
-# share each vector instruction. That is most of the gap, and **a GPU has no such gain to make**: its threads
-# already run in step. It fails where a stride scatters the reads, as in `resnet-conv1`.
+# windows. On a CPU they also show that a row of threads touches neighbouring addresses, so that several
+# threads share each vector instruction. That is most of the gap, and **a GPU has no such gain to make**: its
+# threads already run in step. It fails where a stride scatters the reads, as in `resnet-conv1`.
 #
-# Now beside the paper, with the whole layer and its matrix product. On a CPU, `direct` has the LeNet layers only.
+# Now beside the paper, with the whole layer and its matrix product. On a CPU, `direct` has the LeNet layers
+# only.
 
 # %%
 views.five_layers(times)
@@ -248,9 +248,9 @@ explorers.layers(times)
 
 # %% [markdown]
 # The paper's figure is for patching, on a GPU of its day, in layers that it does not name, so compare it with
-# *patched*. Ours depend on how much of the time is index arithmetic: much of im2col, less of direct convolution,
-# and none of the matrix product. The table shows that torch's own convolutions are often still faster. The
-# technique speeds up the kernel that you have; it does not find a better algorithm.
+# *patched*. Ours depend on how much of the time is index arithmetic: much of im2col, less of direct
+# convolution, and none of the matrix product. The table shows that torch's own convolutions are often still
+# faster. The technique speeds up the kernel that you have; it does not find a better algorithm.
 #
 # ### Break-even
 #
@@ -294,8 +294,8 @@ if cuda.nvrtc_version():
 report
 
 # %% [markdown]
-# `binopt.Conv2d` puts the built-in kernels into a network. Its layers share one `Kernel`, and each gets its own
-# variant.
+# `binopt.Conv2d` puts the built-in kernels into a network. Its layers share one `Kernel`, and each gets its
+# own variant.
 
 # %%
 torch.manual_seed(0)
