@@ -19,6 +19,7 @@ import torch
 from mlsys_kit import monitor
 from mlsys_kit.experiments import monitor as experiments
 from mlsys_kit.hardware import timing
+from mlsys_kit.hardware.devices import core_count
 from mlsys_kit.hardware.ranks import Ranks
 from mlsys_kit.workloads.data_parallel import Training
 from mlsys_kit.workloads.dynamics import Liquid
@@ -115,8 +116,8 @@ def overhead(options):
     """The median over pairs of neighbouring runs, with a bootstrap's 95% interval."""
     rows, rng = [], np.random.default_rng(0)
     applications = {
-        "dynamics": (functools.partial(Liquid, device=options.device), 2),
-        "training": (functools.partial(Training, device=options.device), 3),
+        "dynamics": (functools.partial(Liquid, device=options.device), 1),
+        "training": (functools.partial(Training, device=options.device), 2),
     }
     for count in (1, 2):
         with Ranks(count, "nccl" if options.device == "cuda" else "gloo") as ranks:
@@ -171,7 +172,7 @@ def memory(_options):
 
 
 def faults(options):
-    """Faults planted in the two applications, and really fixed. Medians of five runs."""
+    """Faults planted in the two applications, and really fixed. Medians of three runs."""
     liquid, training = (functools.partial(each, device=options.device) for each in (Liquid, Training))
     cases = [  # the fault, the ranks, the application, its options with the fault and with the fix
         ("straggler", 2, liquid, {"skew": 0.3}, {}),
@@ -185,11 +186,12 @@ def faults(options):
     with contextlib.ExitStack() as stack:
         backend = "nccl" if options.device == "cuda" else "gloo"
         groups = {count: stack.enter_context(Ranks(count, backend)) for count in (1, 2)}
+        groups[1].run(torch.set_num_threads, max(core_count() - 1, 1))  # workers help only with a spare core
         for fault, count, application, *settings in cases:
             makers = [functools.partial(application, **each) for each in settings]
             runs = [
                 [monitor.merge(groups[count].run(experiments.watched, make, 50)) for make in makers]
-                for _ in range(5)
+                for _ in range(3)
             ]
             found = [before.advice().set_index("fault").saving_s.get(fault, 0.0) for before, _ in runs]
             saved_s = statistics.median(a.ranks.wall_s.max() - b.ranks.wall_s.max() for a, b in runs)
@@ -210,7 +212,7 @@ def gpu_faults(_options):
 
 
 def accuracy(_options):
-    table = experiments.accuracy(repeats=25).pivot(index="program", columns="tool", values="time_ms")
+    table = experiments.accuracy().pivot(index="program", columns="tool", values="time_ms")
     print(table.assign(difference=(table["monitor"] / table["torch.profiler"] - 1) * 100).round(2))
 
 
@@ -243,7 +245,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--folders", nargs="+", type=Path, help="of traces, in place of the reference ones")
-    parser.add_argument("--pairs", type=int, default=200, help="of runs, for the overhead")
+    parser.add_argument("--pairs", type=int, default=250, help="of runs, for the overhead")
     options = parser.parse_args()
     for name in options.parts:
         print(f"\n{name}")

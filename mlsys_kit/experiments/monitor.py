@@ -49,7 +49,7 @@ def _recording(data: Path, name: str) -> Path:
     return data / "monitor" / f"{name.replace(',', '').replace(' ', '_')}.json.gz"
 
 
-def three_views() -> pd.DataFrame:
+def three_views(quick: bool = False) -> pd.DataFrame:
     """One small program, as host timing shows it, then with kernel timing, and then with host idle."""
     profile = gpu_run("round trip")
     by_kind = profile.calls.groupby("kind").total_s.sum() * 1e3
@@ -63,7 +63,7 @@ def three_views() -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["view", "name", "time_ms"]).assign(origin=profile.origin)
 
 
-def predictions() -> pd.DataFrame:
+def predictions(quick: bool = False) -> pd.DataFrame:
     """For each planted fault, the saving that the advice predicts and the saving that the fix gives."""
     rows = []
     for fault in FAULTS:
@@ -77,56 +77,48 @@ def predictions() -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["fault", "series", "saving_ms", "origin"])
 
 
-def accuracy(size: int = 768, repeats: int = 10) -> pd.DataFrame:
+def accuracy(quick: bool = False) -> pd.DataFrame:
     """Summed time by the monitor and by torch.profiler: of kernels on a GPU, and of ops on a CPU."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch.profiler prints a line at each start and stop
     device = default_device()
     on_gpu = device == "cuda"
-    x = torch.randn(size * (4 if on_gpu else 1), size * (4 if on_gpu else 1), device=device)
-    programs = {
+    x = torch.randn((3072, 3072) if on_gpu else (1024, 1024), device=device)
+    programs: dict[str, Callable[[], object]] = {
         "product": lambda: x @ x,
         "sort": x.sort,
         "softmax": lambda: x.softmax(0),
         "erfinv": x.tanh().erfinv,
     }
+
+    def ours_ms(program: Callable[[], object]) -> float:
+        with monitor.Monitor(ops=not on_gpu) as run:
+            program()
+        kinds = ("kernel", "copy", "memset") if on_gpu else ("op",)
+        return sum(row.total_ns for row in run.profile.logs[0].table if row.kind in kinds) / 1e6
+
+    def theirs_ms(program: Callable[[], object]) -> float:
+        activity = torch.profiler.ProfilerActivity.CUDA if on_gpu else torch.profiler.ProfilerActivity.CPU
+        with torch.profiler.profile(activities=[activity], acc_events=True) as peer:
+            program()
+        total = peer.key_averages().total_average()
+        return (total.self_device_time_total if on_gpu else total.self_cpu_time_total) / 1e3
+
     rows = []
     for name, program in programs.items():
         program()
-        for _ in range(repeats):  # in turns, so that a change in the machine's load falls on both
-            with monitor.Monitor(ops=not on_gpu) as run:
-                program()
-            kinds = ("kernel", "copy", "memset") if on_gpu else ("op",)
-            rows.append(
-                (name, "monitor", sum(r.total_ns for r in run.profile.logs[0].table if r.kind in kinds) / 1e6)
-            )
-            activity = torch.profiler.ProfilerActivity
-            with torch.profiler.profile(
-                activities=[activity.CUDA if on_gpu else activity.CPU], acc_events=True
-            ) as peer:
-                program()
-            total = peer.key_averages().total_average()
-            rows.append(
-                (
-                    name,
-                    "torch.profiler",
-                    (total.self_device_time_total if on_gpu else total.self_cpu_time_total) / 1e3,
-                )
-            )
+        for _ in range(2 if quick else 25):  # in turns, so that a change in the machine's load falls on both
+            rows += [(name, "monitor", ours_ms(program)), (name, "torch.profiler", theirs_ms(program))]
     table = pd.DataFrame(rows, columns=["program", "tool", "time_ms"])
-    return (
-        table.groupby(["program", "tool"], sort=False)
-        .median()
-        .reset_index()
-        .assign(origin=origin.measured(device))
-    )
+    medians = table.groupby(["program", "tool"], sort=False).median().reset_index()
+    return medians.assign(origin=origin.measured(device))
 
 
 def run_times(make: Callable[[], Any], steps: int, repeats: int) -> pd.DataFrame:
     """Times of `make().run(steps)` with and without a Monitor, in turns. Every rank calls this."""
     application, rows = make(), []
-    application.run(steps)
 
     def timed_ms() -> float:
+        application.run(steps)  # starting or stopping a Monitor unsettles the heap for a step or two
         _line_up()
         start_s = time.perf_counter()
         application.run(steps)
@@ -140,10 +132,10 @@ def run_times(make: Callable[[], Any], steps: int, repeats: int) -> pd.DataFrame
     return pd.DataFrame(rows, columns=["repeat", "series", "time_ms"])
 
 
-def overhead(planes: int = 32, steps: int = 2, repeats: int = 60) -> pd.DataFrame:
+def overhead(quick: bool = False) -> pd.DataFrame:
     """Many runs of molecular dynamics, with and without monitoring."""
     device = default_device()
-    times = run_times(lambda: Liquid(planes, device=device), steps, repeats)
+    times = run_times(lambda: Liquid(device=device), steps=1, repeats=4 if quick else 100)
     return times.assign(origin=origin.measured(device))
 
 
@@ -157,11 +149,16 @@ def watched(make: Callable[[], Any], steps: int, timeline: bool = False) -> moni
     return run.profile
 
 
-def dynamics(skew: float = 0.0, ranks: int = 2, planes: int = 64, steps: int = 30) -> monitor.Profile:
+def dynamics(quick: bool = False, skew: float = 0.0, ranks: int = 2) -> monitor.Profile:
     """Molecular dynamics on real ranks: on GPUs if there is one for each, else on the CPU."""
     device, backend = ("cuda", "nccl") if torch.cuda.device_count() >= ranks else ("cpu", "gloo")
-    make = functools.partial(Liquid, planes, skew, device)
+    make, steps = functools.partial(Liquid, 32 * ranks, skew, device), 4 if quick else 30
     return monitor.merge(run_ranks(ranks, watched, make, steps, True, backend=backend))
+
+
+def application(quick: bool = False) -> pd.DataFrame:
+    """Molecular dynamics on two ranks, by kernel and rank."""
+    return by_kernel_and_rank(dynamics(quick))
 
 
 def by_kernel_and_rank(profile: monitor.Profile, longest: int = 6) -> pd.DataFrame:

@@ -43,7 +43,8 @@ def percent(share: float) -> str:
 
 
 def headline(profile: Profile) -> str:
-    count, utilisation = len(profile.logs), profile.ranks.gpu_utilisation.mean()
+    count, on_gpu = len(profile.logs), profile.ranks[profile.ranks.gpu_utilisation.notna()]
+    utilisation = on_gpu.gpu_busy_s.mean() / on_gpu.wall_s.mean()
     parts = [f"{count} rank{'s' * (count > 1)}"]
     parts += [f"GPU utilisation {utilisation:.1%}" if pd.notna(utilisation) else "no GPU work recorded"]
     parts += [f"load imbalance {profile.imbalance:.1%}"] if count > 1 else []

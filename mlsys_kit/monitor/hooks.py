@@ -14,7 +14,7 @@ from typing import Any
 _IMMUTABLE_TYPE = 1 << 8
 
 
-def wrap(undo: ExitStack, owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(undo: ExitStack, owner: type | ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
     """Make the method `owner.name(*arguments)` call `wrapper(original, *arguments)`."""
     stored, original = vars(owner)[name], getattr(owner, name)
 
@@ -26,8 +26,8 @@ def wrap(undo: ExitStack, owner: type, name: str, wrapper: Callable[..., Any]) -
     undo.callback(_set, owner, name, stored)
 
 
-def _set(owner: type, name: str, value: object) -> None:
-    if not owner.__flags__ & _IMMUTABLE_TYPE:
+def _set(owner: type | ModuleType, name: str, value: object) -> None:
+    if not (isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE):
         setattr(owner, name, value)
         return
     # mpi4py's classes refuse setattr. A subclass would miss every communicator that the program already
@@ -46,11 +46,16 @@ def when_imported(undo: ExitStack, module: str, action: Callable[[], None]) -> N
         def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
             if name != module:
                 return None
-            others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-            spec: Any = next(filter(None, others), None)
+            later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+            spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
             if spec is not None:
                 execute = spec.loader.exec_module
-                spec.loader.exec_module = lambda loaded: (execute(loaded), action())
+
+                def execute_and_act(loaded: ModuleType) -> None:
+                    execute(loaded)
+                    action()
+
+                spec.loader.exec_module = execute_and_act
             return spec
 
     sys.meta_path.insert(0, watcher := Watcher())

@@ -30,7 +30,7 @@ def attach(undo: ExitStack, recorder: Recorder) -> None:
 @functools.cache
 def _methods() -> list[tuple[type, str, Kind, tuple[str, ...]]]:
     """Each call has up to four spellings: Send and Isend for buffers, send and isend for objects."""
-    methods = []
+    methods: list[tuple[type, str, Kind, tuple[str, ...]]] = []
     for owner in (MPI.Comm, MPI.Intracomm, MPI.Topocomm, MPI.Request):
         for name in vars(owner):
             call = name.lower().removeprefix("i")

@@ -15,7 +15,7 @@ import numpy as np
 from mlsys_kit.monitor import reading
 from mlsys_kit.monitor.events import EVENT, NONE, OVERFLOW, Kind
 from mlsys_kit.monitor.log import FINISHED, RUNNING, RankLog, write_logs
-from mlsys_kit.monitor.sweep import Totals
+from mlsys_kit.monitor.sweep import Totals, timeline_limit
 from mlsys_kit.monitor.table import Row
 
 if TYPE_CHECKING:
@@ -188,9 +188,9 @@ class Profile:
         return self.banner()
 
 
-def load(path: str | os.PathLike[str], timeline: int = 200_000) -> Profile:
-    """A file or folder of our logs or of PyTorch profiler traces, whose last `timeline` events are kept."""
-    return Profile(*reading.read(Path(path).expanduser(), timeline))
+def load(path: str | os.PathLike[str], timeline: int = True) -> Profile:
+    """A file or folder of our logs or of PyTorch profiler traces. For traces, `timeline` is as in Monitor."""
+    return Profile(*reading.read(Path(path).expanduser(), timeline_limit(timeline)))
 
 
 def merge(profiles: Iterable[Profile]) -> Profile:
@@ -215,7 +215,7 @@ def compare(before: Profile, after: Profile) -> pd.DataFrame:
 
 def _columns(rows: list, layout: type[msgspec.Struct]) -> dict[str, np.ndarray]:
     """Whole nanoseconds add up exactly, and seconds are what people read."""
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     for name, kind in layout.__annotations__.items():
         values = np.fromiter(map(attrgetter(name), rows), object if kind is str else np.int64, len(rows))
         columns.update({f"{name[:-3]}_s": values / 1e9} if name.endswith("_ns") else {name: values})

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._dynamo import eval_frame
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils.data import dataloader
 
 from mlsys_kit.monitor import recorder as recording
@@ -42,11 +42,13 @@ _C10D = "torch.distributed.distributed_c10d"
 _BELOW_US = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
-def attach(undo: ExitStack, recorder: Recorder) -> None:
+def attach(undo: ExitStack, recorder: Recorder, ops: bool) -> None:
     recording.compiling = torch.compiler.is_dynamo_compiling
-    _watch_input(undo, recorder)
+    _watch_input(undo, recorder, ops)
     if dist.is_available():
         _Communication(undo, recorder)
+    if ops:
+        undo.enter_context(_Ops(recorder))
 
 
 def profiler_is_on() -> bool:
@@ -68,9 +70,8 @@ def before_profiler(undo: ExitStack, action: Callable[[], None]) -> None:
 def finish_device_work(timeout_s: float) -> None:
     """A kernel has no record until it ends. But one that waits for a dead rank never ends."""
     if torch.cuda.is_initialized():
-        used = [
-            device for device in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(device)
-        ]
+        has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+        used = list(filter(has_context, range(torch.cuda.device_count())))
         waiter = threading.Thread(target=lambda: list(map(torch.cuda.synchronize, used)), daemon=True)
         waiter.start()
         waiter.join(timeout_s)
@@ -87,14 +88,18 @@ _uncompiled(recording.region.__enter__)
 _uncompiled(recording.region.__exit__)
 
 
-def _watch_input(undo: ExitStack, recorder: Recorder) -> None:
+def _watch_input(undo: ExitStack, recorder: Recorder, ops: bool) -> None:
     @_uncompiled
     def next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         if recording.active is not recorder:
             return original(iterator)
         head = recorder.head(Kind.INPUT, "DataLoader" if iterator._num_yielded else FIRST_BATCH)
         start_ns = now_ns()
-        batch = original(iterator)
+        if ops and isinstance(_get_current_dispatch_mode(), _Ops):
+            with _pop_mode_temporarily():  # timing a loader's many small ops would itself make input slow
+                batch = original(iterator)
+        else:
+            batch = original(iterator)
         recorder.record(head, start_ns, now_ns())
         return batch
 
@@ -119,7 +124,7 @@ class _Communication:
                 kernel = self._kernel(getattr(torch.ops.c10d, op).default, name, payload)
                 library.impl(op, kernel, "BackendSelect", with_keyset=True)
         wrap(undo, dist.Work, "wait", self._wait)
-        undo.callback(lambda: [self._release(thread) for thread in list(self.held)])
+        undo.callback(self._release_all)
 
     def _find_place(self) -> None:
         if self.recorder.place is None and dist.is_initialized():
@@ -159,6 +164,10 @@ class _Communication:
     def _release(self, thread: int) -> None:
         if event := self.held.pop(thread, None):
             self.recorder.record(*event)
+
+    def _release_all(self) -> None:
+        for thread in list(self.held):
+            self._release(thread)
 
     @_uncompiled
     def _wait(self, original: Callable[..., bool], *arguments: Any, **keywords: Any) -> bool:
@@ -202,7 +211,7 @@ def _world_rank(boxed_group: Any, rank: int) -> int:
         return NONE
 
 
-class Ops(TorchDispatchMode):
+class _Ops(TorchDispatchMode):
     """Times each op that this thread runs, backward ones too. Compiled code stays compiled."""
 
     supports_higher_order_operators = True

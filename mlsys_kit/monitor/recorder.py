@@ -1,4 +1,4 @@
-"""The hot path of a live run: an event is 64 bytes added to a list, which the sweep takes in batches."""
+"""The hot path of a live run: an event is three items added to a list, which the sweep takes in batches."""
 
 import contextlib
 import functools
@@ -8,21 +8,22 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from time import perf_counter_ns as now_ns
 from time import time_ns
 from types import FrameType
+from typing import Any
 
 import numpy as np
 
 from mlsys_kit.monitor.events import EVENT, NONE, OVERFLOW, Kind, Names, blank, joined, of_kind
 from mlsys_kit.monitor.sweep import Sweep
 
-BATCH = 8192
+BATCH_ITEMS = 3 * 8192
 RECENT_SPANS = 1 << 16
 
-# An EVENT in two parts. All but its times is known before it starts, and for a region is packed only once.
-_pack_head = struct.Struct("<8i2q").pack
-_pack_times = struct.Struct("<2q").pack
+# An EVENT without its times. That much is known before it starts, and for a region is packed only once.
+_pack_head = struct.Struct("<8i2q16x").pack
 _LIBRARIES = ("torch.", "mpi4py.", "mlsys_kit.monitor.", "contextlib.", "tqdm.")
 
 active: "Recorder | None" = None
@@ -56,8 +57,8 @@ class Recorder:
     def __init__(self, rows: int, timeline: int) -> None:
         self.names = Names(limit=4 * rows + 1024)
         self.sweep = Sweep(self.names, rows, timeline)
-        self.packed: list[bytes] = []
-        self.lock = threading.RLock()  # of the sweep; appending to `packed` needs none
+        self.pending: list[bytes | int] = []  # head, start, end, head, ...
+        self.lock = threading.RLock()  # of the sweep; adding to `pending` needs none
         self.notes: list[str] = []
         self.place: tuple[int, int] | None = None  # rank and world size, if a collector learns them
         self.spans = blank()  # the latest regions and ops, for device records that come after them
@@ -75,8 +76,8 @@ class Recorder:
 
     def record(self, head: bytes, start_ns: int, end_ns: int) -> None:
         if active is self:  # not so in a forked child, or after the stop
-            self.packed.append(head + _pack_times(start_ns, end_ns))
-            if len(self.packed) >= BATCH:
+            self.pending += head, start_ns, end_ns
+            if len(self.pending) >= BATCH_ITEMS:
                 self.drain()
 
     def scope(self, outer: Scope, name: str) -> Scope:
@@ -90,9 +91,9 @@ class Recorder:
 
     def drain(self) -> None:
         with self.lock:
-            batch = self.packed[:]
-            del self.packed[: len(batch)]  # other threads may have appended since
-            events = np.frombuffer(b"".join(batch), EVENT)
+            batch = self.pending[:]
+            del self.pending[: len(batch)]  # other threads may have added more since
+            events = _events(batch)
             if self.sweep.window:
                 self.spans = joined(self.spans, of_kind(events, Kind.REGION, Kind.OP))[-RECENT_SPANS:]
             self.sweep.add(events)
@@ -102,9 +103,14 @@ class Recorder:
 
     def open_regions(self) -> np.ndarray:
         """As events that end now."""
-        opened = [(scope.head, scope.start_ns) for stack in self.stacks() for scope in stack.scopes[1:]]
-        end_ns = now_ns()
-        return np.frombuffer(b"".join(head + _pack_times(start, end_ns) for head, start in opened), EVENT)
+        opened = [scope for stack in self.stacks() for scope in stack.scopes[1:]]
+        return _events([item for scope in opened for item in (scope.head, scope.start_ns, now_ns())])
+
+
+def _events(items: list) -> np.ndarray:
+    events = np.frombuffer(bytearray().join(items[::3]), EVENT)
+    events["start_ns"], events["end_ns"] = (np.fromiter(items[at::3], np.int64) for at in (1, 2))
+    return events
 
 
 class region(contextlib.ContextDecorator):
@@ -117,6 +123,11 @@ class region(contextlib.ContextDecorator):
         if not isinstance(name, str):
             raise TypeError(f'A region needs a name, as in region("step"), and got {name!r}')
         self.name = name
+
+    def __call__(self, function: Any) -> Any:
+        if any(test(function) for test in (isgeneratorfunction, iscoroutinefunction, isasyncgenfunction)):
+            raise TypeError(f"{function.__name__} returns before it runs. Put `with region(...)` inside it.")
+        return super().__call__(function)
 
     def __enter__(self) -> None:
         if not compiling() and (recorder := active) is not None:

@@ -1,17 +1,22 @@
 """Run an unmodified script under a Monitor, alone or as one rank of torchrun or mpiexec."""
 
+import functools
+import inspect
 import os
 import re
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+from mlsys_kit.monitor.hooks import when_imported, wrap
 from mlsys_kit.monitor.log import RUNNING
-from mlsys_kit.monitor.profile import Profile, load
+from mlsys_kit.monitor.profile import load
 from mlsys_kit.monitor.session import CHECKPOINT_S, Monitor, launched_as
 
 OTHERS_TIMEOUT_S = 5.0  # how long rank 0 waits for the other logs before it prints what there is
@@ -25,10 +30,13 @@ def run(script: Path, arguments: list[str], folder: Path, *, ops: bool, timeline
     sys.argv = [str(script), *arguments]
     script = script.absolute()
     sys.path.insert(0, str(script.resolve().parent))
-    monitor, failed = Monitor(ops=ops, timeline=timeline, log=folder, program=script.name), False
+    new_monitor = functools.partial(Monitor, ops=ops, timeline=timeline, program=script.name)
+    monitor, folders, failed = new_monitor(log=folder), [folder], False
     try:
         with monitor, ExitStack() as undo:
             _log_on_sigterm(undo, monitor)
+            if world_size == 1:
+                when_imported(undo, "torch", lambda: _follow_spawn(undo, new_monitor, folders))
             # Unlike runpy, this leaves the script as __main__ for its threads and exit handlers to find.
             main = sys.modules["__main__"] = ModuleType("__main__")
             main.__file__ = str(script)
@@ -47,11 +55,36 @@ def run(script: Path, arguments: list[str], folder: Path, *, ops: bool, timeline
         raise SystemExit(1) from None
     finally:
         if rank == 0 and os.getpid() == process:
-            profile = _gather(folder, 0 if failed else OTHERS_TIMEOUT_S)
-            print(
-                f"\n{profile.banner()}\n\nLogs are in {folder}; see `mlsys-kit report --help`.",
-                file=sys.stderr,
-            )
+            for each in folders:
+                print(f"\n{_banner(each, 0 if failed else OTHERS_TIMEOUT_S)}", file=sys.stderr)
+
+
+def _follow_spawn(undo: ExitStack, new_monitor: Callable[..., Monitor], folders: list[Path]) -> None:
+    """A script may start its own ranks with torch.multiprocessing.spawn. Each such job gets a folder."""
+
+    def start(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        call = inspect.signature(original).bind(*arguments, **keywords)
+        call.apply_defaults()
+        given = call.arguments
+        if given["start_method"] != "fork":  # a forked child would have our hooks twice
+            folders.append(folders[0] / f"spawn-{len(folders)}")
+            _set_aside(folders[-1], 0, 1)
+            new_rank = functools.partial(new_monitor, log=folders[-1])
+            given["fn"] = functools.partial(_run_spawned, new_rank, given["nprocs"], given["fn"])
+        return original(*call.args, **call.kwargs)
+
+    for module in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
+        wrap(undo, sys.modules[module], "start_processes", start)
+
+
+def _run_spawned(
+    new_monitor: Callable[[], Monitor], count: int, function: Callable[..., Any], index: int, *arguments: Any
+) -> None:
+    monitor = new_monitor()
+    monitor.place = index, count
+    with monitor, ExitStack() as undo:
+        _log_on_sigterm(undo, monitor)
+        function(index, *arguments)
 
 
 def _show_as_python_would(error: Exception, script: Path) -> None:
@@ -72,13 +105,19 @@ def _set_aside(folder: Path, rank: int, world_size: int) -> None:
             path.unlink() if path.parent == previous else path.replace(previous / path.name)
 
 
-def _gather(folder: Path, timeout_s: float) -> Profile:
+def _banner(folder: Path, timeout_s: float) -> str:
+    """Waits for the other ranks' logs. Trouble with those must not change how the script ends."""
     deadline_s = time.monotonic() + timeout_s
     while True:
-        profile = load(folder)
-        waiting = profile.missing_ranks or any(log.ending == RUNNING for log in profile.logs)
+        try:
+            profile = load(folder)
+        except (OSError, ValueError) as error:  # perhaps a rank has yet to set its old log aside
+            text, waiting = f"No banner: {error}", True
+        else:
+            text = f"{profile.banner()}\n\nLogs are in {folder}; see `mlsys-kit report --help`."
+            waiting = bool(profile.missing_ranks) or any(log.ending == RUNNING for log in profile.logs)
         if not waiting or time.monotonic() >= deadline_s:
-            return profile
+            return text
         time.sleep(0.1)
 
 

@@ -18,8 +18,8 @@ from mlsys_kit.monitor.hooks import repeat, when_imported
 from mlsys_kit.monitor.log import FINISHED, RUNNING, RankLog, write_logs
 from mlsys_kit.monitor.profile import Profile
 from mlsys_kit.monitor.recorder import Recorder
+from mlsys_kit.monitor.sweep import timeline_limit
 
-TIMELINE_EVENTS = 200_000
 CHECKPOINT_S = 0.5, 30.0  # the interval is a tenth of the time so far, within these bounds
 DEVICE_TIMEOUT_S = 10.0
 
@@ -59,11 +59,12 @@ class Monitor:
         log: str | os.PathLike[str] | None = None,
         program: str = "",
     ) -> None:
-        if rows < 1 or timeline < 0:
-            raise ValueError(f"rows must be at least 1 and timeline at least 0, not {rows} and {timeline}")
+        if rows < 1:
+            raise ValueError(f"rows must be at least 1, not {rows}")
         self.ops, self.rows, self.program = ops, rows, program
-        self.timeline = TIMELINE_EVENTS if timeline is True else timeline
+        self.timeline = timeline_limit(timeline)
         self.folder = None if log is None else Path(log).expanduser().absolute()
+        self.place: tuple[int, int] | None = None  # rank and world size, for a process with no launcher
         self._recorder: Recorder | None = None
         self._profile: Profile | None = None
         self._gpu: gpu.Collector | None = None
@@ -146,10 +147,8 @@ class Monitor:
                 self._stop_gpu(DEVICE_TIMEOUT_S)
                 _warn(recorder, f"The GPU was monitored for part of the run only: {_PROFILER}")
 
-        _pytorch().attach(self._undo, recorder)
+        _pytorch().attach(self._undo, recorder, self.ops)
         _pytorch().before_profiler(self._undo, make_way)
-        if self.ops:
-            self._undo.enter_context(_pytorch().Ops(recorder))
 
     def _attach_mpi(self, recorder: Recorder) -> None:
         from mlsys_kit.monitor import mpi
@@ -162,7 +161,7 @@ class Monitor:
         with recorder.lock:
             recorder.drain()
             sweep = recorder.sweep.finished(recorder.open_regions())
-        rank, world_size = recorder.place or launched_as()
+        rank, world_size = recorder.place or self.place or launched_as()
         on_gpu = sweep.sums["busy"] and "torch" in sys.modules and _pytorch().cuda_is_started()
         return RankLog.of(
             sweep,

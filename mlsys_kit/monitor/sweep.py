@@ -13,6 +13,8 @@ import numpy as np
 from mlsys_kit.monitor.events import FIRST_BATCH, NONE, Kind, Names, blank, in_order, joined, of_kind
 from mlsys_kit.monitor.table import Table
 
+TIMELINE_EVENTS = 200_000
+HANDOVER_NS = 500_000  # about what it takes to fetch a batch that a worker has ready
 TINY_KERNEL_NS = 10_000  # about what one launch costs the host
 QUEUED_GAP_NS = 2_000  # a device leaves about this much between kernels that are already queued
 EMPTY_KERNEL_NS = 2_000  # the part of a kernel's time that is not its work, and that fusing removes
@@ -43,6 +45,12 @@ class Totals(msgspec.Struct):
     dropped: int = 0
     untimed: int = 0
     late: int = 0
+
+
+def timeline_limit(timeline: int) -> int:
+    if timeline < 0:
+        raise ValueError(f"timeline must be True, False or a number of events, not {timeline}")
+    return TIMELINE_EVENTS if timeline is True else timeline
 
 
 class Sweep:
@@ -200,7 +208,8 @@ class Sweep:
         syncing = ~device & ~loading
         self._spend_lead("syncs", gaps_ns, lengths_ns * syncing)
         # No number of workers has the first batch ready in advance.
-        gains_ns = lengths_ns * (loading & ~self.names.contain(events["name"], FIRST_BATCH))
+        avoidable = loading & ~self.names.contain(events["name"], FIRST_BATCH)
+        gains_ns = (lengths_ns - HANDOVER_NS).clip(min=0) * avoidable
         # At a sync the device catches up, so all the lead is lost.
         gains_ns[syncing] = -(self.leads_ns["loading"] + gains_ns.sum())
         self._spend_lead("loading", gaps_ns, gains_ns)

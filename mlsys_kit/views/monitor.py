@@ -121,7 +121,7 @@ def three_views(table: pd.DataFrame) -> Chart:
     return figure
 
 
-def grouped(table: pd.DataFrame, heading: str) -> Chart:
+def _grouped(table: pd.DataFrame, heading: str) -> Chart:
     """Bars for a table whose first three columns are the name, the series and the value."""
     name, series, value = table.columns[:3]
     figure, (panel,) = chart(table.origin, height_in=1.3 + 0.2 * len(table))
@@ -130,14 +130,28 @@ def grouped(table: pd.DataFrame, heading: str) -> Chart:
     return figure
 
 
-def histograms(table: pd.DataFrame) -> Chart:
+def predictions(table: pd.DataFrame) -> Chart:
+    return _grouped(table, "What each fix saves")
+
+
+def accuracy(table: pd.DataFrame) -> Chart:
+    return _grouped(table, "Median time of one call, by each tool")
+
+
+def application(table: pd.DataFrame) -> Chart:
+    return _grouped(table, "Molecular dynamics, by rank")
+
+
+def overhead(table: pd.DataFrame) -> Chart:
     figure, (panel,) = chart(table.origin, height_in=2.8)
     low_ms, high_ms = table.time_ms.quantile([0, 0.95])
     for series, colour in (("plain", GREY), ("monitored", BLUE)):
         times_ms = table.time_ms[table.series == series]
         label = f"{series}: median {times_ms.median():.2f} ms"
-        style = {"histtype": "stepfilled" if series == "plain" else "step", "linewidth": 1.5}
-        panel.hist(times_ms.clip(upper=high_ms), 25, (low_ms, high_ms), color=colour, label=label, **style)  # type: ignore[arg-type]
+        style: dict = {"histtype": "stepfilled" if series == "plain" else "step", "linewidth": 1.5}
+        panel.hist(
+            times_ms.clip(upper=high_ms), 25, range=(low_ms, high_ms), color=colour, label=label, **style
+        )
     panel.set(xlabel="run time (ms); the last bin holds all longer runs", ylabel="runs")
     panel.legend(frameon=False, fontsize=9)
     title(panel, "Molecular dynamics, with and without monitoring")

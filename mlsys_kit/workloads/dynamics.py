@@ -14,6 +14,7 @@ from mlsys_kit.workloads.shares import rank_and_count, shares
 CUTOFF = 2.5
 SPACING = 1.08  # of the starting lattice: a liquid's density
 SIDE = 8  # atoms along y and along z
+WIDTH = SIDE * SPACING
 TIME_STEP = 0.004
 BLOCK = 128  # atoms whose neighbours are sought together
 # Messages have one size, twice what a halo holds on average, so that no count has to be sent first.
@@ -51,6 +52,7 @@ class Liquid:
         )
         atoms = torch.cat([lattice * SPACING, velocities - velocities.mean(0)], 1).to(device)
         self.atoms = atoms[self._owns(atoms)]  # [atoms, 6]: position and velocity
+        self.scratch = atoms.new_empty(0)
         self._find_forces(self._exchange())
 
     def run(self, steps: int) -> None:
@@ -106,21 +108,32 @@ class Liquid:
 
     def _find_forces(self, nearby: torch.Tensor) -> None:
         """Force and energy are shifted to reach zero at the cutoff, so that crossing it conserves energy."""
-        own, width = self.atoms[:, :3], SIDE * SPACING
+        own = self.atoms[:, :3]
         self.forces, self.potential = torch.zeros_like(own), own.new_zeros(())
         firsts = torch.arange(0, len(own), BLOCK, device=own.device)
         lasts = (firsts + BLOCK - 1).clamp(max=len(own) - 1)
         reach = torch.stack([own[firsts, 0] - CUTOFF, own[lasts, 0] + CUTOFF], 1)
         windows = torch.searchsorted(nearby[:, 0].contiguous(), reach).tolist()
-        for block, forces, (begin, end) in zip(
-            own.split(BLOCK), self.forces.split(BLOCK), windows, strict=False
-        ):
-            apart = block.T[:, :, None] - nearby[begin:end].T.contiguous()[:, None]  # [3, block, window]
-            apart[1:] -= width * (apart[1:] / width).round()  # the nearest image in y and z
-            squared = apart.square().sum(0)
-            atom, other = ((squared < CUTOFF**2) & (squared > 0)).nonzero(as_tuple=True)
-            distance = squared[atom, other].sqrt()
+        blocks = zip(own.split(BLOCK), self.forces.split(BLOCK), windows, strict=False)
+        for block, forces, (begin, end) in blocks:
+            atom, other = self._pairs(block, nearby[begin:end])
+            apart = block[atom] - nearby[begin + other]  # [pairs, 3]
+            apart[:, 1:] -= WIDTH * (apart[:, 1:] / WIDTH).round()  # the nearest image in y and z
+            distance = apart.norm(dim=1)
             energy, force = _lennard_jones(distance)
-            forces.index_add_(0, atom, (apart[:, atom, other] * (force - _FORCE_AT_CUTOFF) / distance).T)
+            forces.index_add_(0, atom, apart * ((force - _FORCE_AT_CUTOFF) / distance)[:, None])
             # Each pair is met from both sides.
             self.potential += (energy - _ENERGY_AT_CUTOFF + (distance - CUTOFF) * _FORCE_AT_CUTOFF).sum() / 2
+
+    def _pairs(self, block: torch.Tensor, window: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Who in `block` is within the cutoff of whom in `window`.
+
+        It works in place: fresh arrays of this size cost page faults, and more on one rank than on another.
+        """
+        squared, part = self.scratch.resize_(2, len(block), len(window))
+        torch.sub(block[:, 0, None], window[:, 0].contiguous(), out=squared).square_()
+        for axis in (1, 2):
+            torch.sub(block[:, axis, None] % WIDTH, window[:, axis] % WIDTH, out=part)
+            part.abs_().sub_(WIDTH / 2).abs_().sub_(WIDTH / 2)  # to the nearest image, up to sign
+            squared.addcmul_(part, part)
+        return ((squared < CUTOFF**2) & (squared > 0)).nonzero(as_tuple=True)

@@ -173,7 +173,7 @@ explorers.mysteries()
 # arithmetic only, since the model has no noise, no launch queue limit and no contention.
 
 # %%
-views.grouped(experiments.predictions(), "What each fix saves")
+views.predictions(experiments.predictions())
 
 # %% [markdown]
 # ### Two real ranks
@@ -200,7 +200,7 @@ explorers.imbalance()
 # ### Host timing, kernel timing, host idle
 #
 # The program from the prediction, three times. Host timing alone blames the copy. Kernel timing finds the
-# kernel, but now the same 40 ms stand twice. Host idle takes them out of the copy, which turns out to be cheap.
+# kernel, but now the same 40 ms stand twice. Host idle takes them out of the copy, which proves cheap.
 
 # %%
 views.three_views(experiments.three_views())
@@ -213,7 +213,7 @@ views.three_views(experiments.three_views())
 # separate runs, so some of the difference is the machine's noise.
 
 # %%
-views.grouped(experiments.accuracy(repeats=2 if QUICK else 15), "Median time of one call, by each tool")
+views.accuracy(experiments.accuracy(QUICK))
 
 # %% [markdown]
 # ### Overhead
@@ -222,17 +222,17 @@ views.grouped(experiments.accuracy(repeats=2 if QUICK else 15), "Median time of 
 # histograms lie on top of each other.
 
 # %%
-views.histograms(experiments.overhead(repeats=4 if QUICK else 100))
+views.overhead(experiments.overhead(QUICK))
 
 # %% [markdown]
 # ### An application, by kernel and rank
 #
 # The paper ends with a full scientific application on a GPU cluster. Ours is the liquid again, with even
-# slabs. With a GPU for each rank the rows are kernels; on a CPU they are regions. Forces take most of the time.
+# slabs. With a GPU for each rank the rows are kernels; on a CPU they are regions. Forces take longest.
 
 # %%
-even = experiments.dynamics(planes=32 if QUICK else 64, steps=4 if QUICK else 30)
-views.grouped(experiments.by_kernel_and_rank(even), "Molecular dynamics on two ranks")
+even = experiments.dynamics(QUICK)
+views.application(experiments.by_kernel_and_rank(even))
 
 # %% [markdown]
 # Who sent how many bytes to whom, from row to column:

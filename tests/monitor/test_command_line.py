@@ -175,6 +175,20 @@ time.sleep(60)
     assert profile.advice().empty  # the dead rank waited least, but is no straggler
 
 
+def test_ranks_that_the_script_spawns_are_monitored_too(launch, tmp_path):
+    source = """
+import torch
+def train(rank, batches):
+    list(torch.utils.data.DataLoader(range(batches + rank)))
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train, (3,), nprocs=2)
+"""
+    done, _ = launch(source)
+    assert (done.returncode, done.stderr.count("2 ranks; ")) == (0, 1), done.stderr
+    spawned = monitor.load(tmp_path / "monitor-logs" / "spawn-1")
+    assert spawned.calls.groupby("rank")["count"].sum().tolist() == [3, 4]
+
+
 def test_help_loads_nothing_heavy():
     program = "import sys, mlsys_kit.cli; print({'torch', 'numpy', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

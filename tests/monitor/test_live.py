@@ -171,6 +171,16 @@ def test_ops_are_counted_with_their_line_and_give_the_same_values():
     assert set(run.profile.calls.query("region == 'forward'").site) == {line}
 
 
+def test_a_loaders_own_ops_are_left_untimed():
+    loader = DataLoader(torch.ones(6, 2), batch_size=2)
+    with Monitor(ops=True) as run:
+        for batch in loader:
+            batch.sum()
+    ops = counts(run.profile, "op")
+    assert ops["", "aten::sum"] == 3
+    assert ("", "aten::stack") not in ops
+
+
 @pytest.mark.parametrize("ops", [False, True])
 def test_a_region_does_not_break_a_compiled_graph(ops):
     graphs = []
@@ -216,6 +226,8 @@ def test_misuse_gets_a_clear_error():
         Monitor(rows=0)
     with pytest.raises(TypeError, match="needs a name"):
         region(len)
+    with pytest.raises(TypeError, match="returns before it runs"):
+        region("steps")(lambda: (yield))
     with Monitor() as run, pytest.raises(RuntimeError, match="already running"):
         Monitor().start()
     assert run.profile.notes == []

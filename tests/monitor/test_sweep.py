@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mlsys_kit.monitor.events import OVERFLOW, Kind, Names, blank, book
-from mlsys_kit.monitor.sweep import QUEUED_GAP_NS, Sweep
+from mlsys_kit.monitor.sweep import HANDOVER_NS, QUEUED_GAP_NS, Sweep
 
 seeds = pytest.mark.parametrize("seed", range(12))
 
@@ -115,6 +115,8 @@ def run_program(steps, skipping):
             end = max(now, free) if action == "sync" else now + time_ns
             events.append((Kind.SYNC if action == "sync" else Kind.INPUT, now, end))
             now = end
+        elif action == "input":
+            now += HANDOVER_NS
     return events, free
 
 

@@ -31,7 +31,7 @@ def imbalance() -> Explorer:
 
     def draw(skew: int, progress: Progress) -> list:
         progress(0.2)
-        profile = experiments.dynamics(skew / 100, planes=32 if QUICK else 64, steps=4 if QUICK else 30)
+        profile = experiments.dynamics(QUICK, skew / 100)
         return [
             views.balance(profile),
             views.timeline(profile, zoom=1 if QUICK else 6, position=0.5),
