@@ -23,6 +23,7 @@ LABELS = {
     "rl": "RL",
     "rl-plain": "RL, plain",
     "rl-untrained": "RL's warm start",
+    "rl-regrouping": "RL's rounds, no gradient",
     "random": "random search",
     "anneal": "annealing",
 }
@@ -40,7 +41,7 @@ def comparison(quick: bool = False, models: Iterable[str] | None = None, seed: i
         problem = step_graphs.described(model)
         # Learning gains little where the critical path is most of the work, so it gets less time there.
         work_ms, path_ms = placement.lower_bounds(problem)
-        evaluations = 1000 if quick else 10_000 if path_ms > 2 * work_ms else 50_000
+        evaluations = 500 if quick else 5000 if path_ms > 2 * work_ms else 30_000
         times_ms = {
             LABELS.get(method, method): search(problem, method, evaluations=evaluations, seed=seed).cost_ms
             for method in ("single", "expert", "metis", "rl", "auto")
@@ -54,10 +55,10 @@ def comparison(quick: bool = False, models: Iterable[str] | None = None, seed: i
 def learning(quick: bool = False, model: str | None = None, seeds: Iterable[int] = (0,)) -> pd.DataFrame:
     """The best step time so far against the placements tried, for RL and for what it has to beat."""
     problem = step_graphs.described(model or ("short NMT-2" if quick else "NMT-2"))
-    budget = 500 if quick else 20_000
+    budget = 300 if quick else 10_000
     curves = []
     for seed in seeds:
-        for method in ("random", "rl-untrained", "rl-plain", "rl", "anneal"):
+        for method in ("random", "rl-untrained", "rl-plain", "rl-regrouping", "rl", "anneal"):
             # The plain recipe updates after every 16 draws, which makes a draw several times dearer.
             evaluations = budget // 4 if method == "rl-plain" else budget
             found = search(problem, method, evaluations=evaluations, seed=seed)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -15,13 +14,13 @@ from mlsys_kit.hardware import origin
 from mlsys_kit.hardware.devices import describe
 from mlsys_kit.hardware.workers import Worker, devices_here, workers
 from mlsys_kit.placement import costs, private
+from mlsys_kit.placement.calibration import calibrated
 from mlsys_kit.placement.clusters import Cluster
 from mlsys_kit.placement.costs import META, Call, Facts
 from mlsys_kit.placement.graph import Graph, items, kind, storages, tensors, trace, writes
 from mlsys_kit.placement.machine import Stopwatch, is_one_gpu, measured_cluster
 from mlsys_kit.placement.placed import Placed
-from mlsys_kit.placement.problem import Edge, Objective, Op, Placement, Problem
-from mlsys_kit.placement.simulator import score_batch
+from mlsys_kit.placement.problem import Edge, Objective, Op, Problem
 
 Costs = dict[str, tuple[float, float]]  # forward and backward milliseconds on each kind of device
 GATHERS = ("embedding", "index", "index_select", "gather")  # these read no more than they write
@@ -74,7 +73,7 @@ def capture(
     if team:
         hardware = " and ".join(dict.fromkeys(describe(worker.memory) for worker in team.values()))
         stopwatch = Stopwatch(graph, leaves, cluster.names, training)
-        problem = _calibrated(
+        problem = calibrated(
             Problem(ops, edges, cluster, origin=f"measured: {hardware}", stopwatch=stopwatch)
         )
     else:
@@ -82,27 +81,6 @@ def capture(
             ops, edges, cluster, origin=origin.simulated("costs from FLOPs, bytes and launch time")
         )
     return replace(problem, objective=objective, expert=problem.by_module(expert) if expert else None)
-
-
-def _calibrated(problem: Problem) -> Problem:
-    """An op timed alone has the caches to itself. Scale each kind's costs to a whole step on one device."""
-    scale = {}
-    for device in {device.kind: device for device in problem.cluster.devices}.values():
-        alone = {op.name: device.name for op in problem.ops}
-        where = np.full((1, len(alone)), problem.cluster.index(device.name))
-        (simulated_ms,), (shortfall,), _ = score_batch(problem.tables, where)
-        if 0 < simulated_ms < math.inf and not shortfall:
-            (measured_ms,) = problem.stopwatch.times_ms([Placement(alone, simulated_ms)])
-            scale[device.kind] = float(measured_ms / simulated_ms) if measured_ms < math.inf else 1.0
-
-    def scaled(cost: Any) -> Any:
-        return {kind: ms and ms * scale.get(kind, 1.0) for kind, ms in cost.items()}
-
-    ops = (
-        replace(op, forward_ms=scaled(op.forward_ms), backward_ms=scaled(op.backward_ms))
-        for op in problem.ops
-    )
-    return replace(problem, ops=tuple(ops))
 
 
 class _Survey:

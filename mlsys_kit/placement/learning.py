@@ -7,7 +7,7 @@ each makes new groups, coarser or finer, around what the last one found.
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ MAX_DRAWS = 400_000  # units times samples in one batch
 MEASURED_SAMPLES = 6  # a real run is dear, so learn after every few
 REHEARSED = 10_000  # simulated placements before the first real run
 FIRST_GROUPS = 4  # for each device: few, so that the first round settles the outline
+ELITE = 3  # about so many of the best draws in a batch get the credit
 EXPLORING = 0.25  # the share of the budget in which every other round forgets the devices found so far
 SETBACK = 0.03  # how much worse a round may end and still be built on; this fades as the budget is spent
 
@@ -35,17 +36,18 @@ class Recipe:
 
     samples: int = 64  # placements drawn for each update
     epochs: int = 1  # updates from one batch: 1 is REINFORCE, more is PPO, and 0 learns nothing
-    learning_rate: float = 1e-3  # of the two networks
-    prior_learning_rate: float = 0.6  # of the tables of logits that are added to their outputs
+    learning_rate: float = 3e-3  # of the two networks
+    prior_learning_rate: float = 15.0  # of the tables of logits that are added to their outputs
     warm_start: bool = True
     ranked: bool = True  # advantages from ranks within the batch, not from a moving average of rewards
-    entropy: float = 0.005  # reward for staying undecided
+    entropy: float = 0.003  # reward for staying undecided
     patience: float = 5  # batches without a better placement that end a round
 
 
 TUNED = Recipe()
 PLAIN = Recipe(16, 1, 3e-3, 0, warm_start=False, ranked=False, entropy=0, patience=math.inf)
-UNTRAINED = Recipe(epochs=0, patience=math.inf)
+UNTRAINED = Recipe(epochs=0, patience=math.inf)  # only draws from the first warm start
+REGROUPING = Recipe(epochs=0)  # the rounds, with no gradient
 
 
 class _Found(NamedTuple):
@@ -104,8 +106,11 @@ def _round(contest: Contest, policy: Policy, recipe: Recipe) -> _Found:
     units, hardware = contest.units, policy.features.device
     priors = [policy.group_prior, policy.device_prior]
     weights = [weight for name, weight in policy.named_parameters() if "prior" not in name]
-    rates: list[dict[str, Any]] = [{"params": weights}, {"params": priors, "lr": recipe.prior_learning_rate}]
-    optimizer = torch.optim.Adam(rates, recipe.learning_rate, fused=True)
+    # Adam would take full steps on the mere noise of choices that are rarely drawn, so the tables get SGD.
+    optimizers = (
+        torch.optim.Adam(weights, recipe.learning_rate, fused=True),
+        torch.optim.SGD(priors, recipe.prior_learning_rate),
+    )
     samples = min(
         recipe.samples, MEASURED_SAMPLES if contest.measured else MAX_DRAWS // len(units.work_ms) + 8
     )
@@ -139,9 +144,10 @@ def _round(contest: Contest, policy: Policy, recipe: Recipe) -> _Found:
             log_p = policy() if epoch else log_p
             gain = sum(map(_clipped_gain, log_p, old, credits))
             entropy = -(log_p[1].exp() * log_p[1]).sum()
-            optimizer.zero_grad()
+            policy.zero_grad()
             (-gain - recipe.entropy * entropy).backward()
-            optimizer.step()
+            for optimizer in optimizers:
+                optimizer.step()
 
 
 def _clipped_gain(log_p: Tensor, old_log_p: Tensor, credit: Tensor) -> Tensor:
@@ -154,7 +160,7 @@ def _ranked(cost_ms: np.ndarray, shortfall: np.ndarray) -> np.ndarray:
     """One cut of a huge tensor would drown all other differences in cost. In rank it cannot."""
     rank = np.unique(np.column_stack([shortfall, cost_ms]), axis=0, return_inverse=True)[1].ravel()
     below = np.searchsorted(np.sort(rank), rank)
-    utility = -np.log(below + 1.0)
+    utility = np.exp(-below / ELITE)
     return (utility - utility.mean()) / (utility.std() + 1e-9)
 
 

@@ -30,6 +30,7 @@ METHODS: dict[str, Callable[[Contest], None]] = {
     "rl": learning.learn,
     "rl-plain": functools.partial(learning.learn, recipe=learning.PLAIN),
     "rl-untrained": functools.partial(learning.learn, recipe=learning.UNTRAINED),
+    "rl-regrouping": functools.partial(learning.learn, recipe=learning.REGROUPING),
 }
 QUICK_METHODS = ("single", "expert", "fill", "equal", "contiguous", "metis", "heft", "etf")
 ALL_CORES = "all cores"  # the core groups joined into one device: how torch runs a model by itself

@@ -28,6 +28,9 @@ WORKLOADS = {
     "short NMT-2": Workload(lambda: NMT(2), (64, 6)),  # few enough ops to draw
     "short ResNet": Workload(lambda: ResNet((1, 1)), (32, 224)),
     "laptop NMT": Workload(lambda: NMT(2, 256, 2000), (32, 10)),
+    "laptop transformer": Workload(lambda: Transformer(2, 256, 2000), (16, 20)),
+    "laptop Inception": Workload(Inception, (1, 299)),
+    "laptop ResNet": Workload(ResNet, (1, 224)),
     "tiny NMT": Workload(lambda: NMT(2, 128, 500), (16, 3)),
 }
 
