@@ -11,7 +11,9 @@ into *runs*: threads that share the quotient, which is to say one row.
 A specialised module may have a second kernel for its interior blocks, which gets loops of its own.
 """
 
+import itertools
 import math
+from collections.abc import Mapping
 
 from mlsys_kit.binopt import ptx
 from mlsys_kit.binopt.signature import HEADER
@@ -24,9 +26,13 @@ _INDICES = [f"%{name}.{axis}" for name in ("ctaid", "tid") for axis in "xyz"]
 INDEPENDENT = "!llvm.access.group !0"
 """Marks a load or a store as free of races with other threads, so that LLVM need not prove it."""
 
+# The loader's time goes by the number of symbols, so each address holds two holes. It is scrambled, since the
+# loader takes 0 and -1 for a missing symbol, and those are common values.
+_SCRAMBLE = 0x5EED_FACE_3C6E_F372
 # LLVM folds tests on what it takes for an address. Empty assembly hides where a hole came from.
-_HOLE = """  %{0} = call i32 asm "", "=r,0"(i32 ptrtoint (ptr @{0} to i32)) nounwind willreturn readnone
-  store i32 %{0}, ptr %{0}.at"""
+_HOLES = """  %{0}.raw = call i64 asm "", "=r,0"(i64 ptrtoint (ptr @{0} to i64)) nounwind willreturn readnone
+  %{0} = xor i64 %{0}.raw, {1}
+  store i64 %{0}, ptr %{0}.at, align 4"""
 
 _WORK = """
 define void @work(i64 %begin, i64 %end, ptr %launch) nounwind {{
@@ -107,6 +113,15 @@ def special(module: ptx.Module) -> list[str]:
     return [*_SIZES, *_INDICES, "%run", *module.holes]
 
 
+def symbols(module: ptx.Module, holes: Mapping[str, int]) -> dict[str, int]:
+    """The addresses that put these values in the holes."""
+    pairs = itertools.zip_longest(module.holes[::2], module.holes[1::2], fillvalue="")
+    addresses = {low: (holes[low] | holes.get(high, 0) << 32) ^ _SCRAMBLE for low, high in pairs}
+    if not {0, (1 << 64) - 1}.isdisjoint(addresses.values()):
+        raise ptx.KernelError("LLVM's loader cannot patch these values in. Recompile instead.")
+    return addresses
+
+
 def run_length(kernel: ptx.Function) -> int:
     """The most threads in a row that every `.flat` division gives one quotient, or 0 if that is too few."""
     length = math.gcd(*(int(i.operands[2]) for i in kernel.instructions() if ".flat" in i.opcode))
@@ -120,7 +135,7 @@ def work(module: ptx.Module) -> str:
     *starts, size = (HEADER.size + offset for offset in ptx.offsets(kernel.parameters))
     places = [f"  %{name}.at = getelementptr i32, ptr %special, i32 {i}" for i, name in enumerate(words)]
     loads = [f"  {name} = load i32, ptr {name}.at" for name in _SIZES]
-    setup = [*places, *map(_HOLE.format, module.holes)]
+    setup = [*places, *(_HOLES.format(hole, _SCRAMBLE) for hole in module.holes[::2])]
     setup += [f"  store i32 {value}, ptr {name}.at" for name, value in module.sizes.items()] + loads
     setup += [f"  %at{start} = getelementptr i8, ptr %copy, i32 {start}" for start in starts]
     arguments = ", ".join(["ptr %special", *(f"ptr %at{start}" for start in starts)])
@@ -135,7 +150,10 @@ def work(module: ptx.Module) -> str:
     names = {"kernel": kernel.name, "interior": (interior or kernel).name}
     choice.append(_CHOICE.format(is_interior=is_interior, arguments=arguments, **names))
     parts = [_block(each, arguments, "\n".join(places + loads)) for each in (kernel, interior) if each]
-    parts.append(_WORK.format(size=size, count=len(words), setup="\n".join(setup), choice="\n".join(choice)))
+    parts.append(
+        _WORK.format(size=size, count=len(words) + 1, setup="\n".join(setup), choice="\n".join(choice))
+    )
+    parts += [f"@{hole} = external global [0 x i8], align 1" for hole in module.holes[::2]]
     return "\n".join(parts)
 
 

@@ -36,7 +36,6 @@ def lower(program: Program, module: ptx.Module) -> str:
     functions = [*module.reachable(), *filter(None, [module.interior])]
     parts = [_Function(program, module, function).text() for function in functions] + [grid.work(module)]
     text = "\n".join(parts)
-    parts += [f'@"{hole}" = external global [0 x i8], align 1' for hole in module.holes]
     parts += [_global(variable) for name, variable in module.variables.items() if f'@"{name}"' in text]
     parts += [helper for name, helper in rules.HELPERS.items() if f"@{name}(" in text]
     calls = re.findall(r"call (\w+) @(?!ptx\.)([\w.]+)\((.*)\)", "\n".join(parts))

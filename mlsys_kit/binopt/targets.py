@@ -8,7 +8,7 @@ from typing import Protocol
 import llvmlite
 import torch
 
-from mlsys_kit.binopt import ptx
+from mlsys_kit.binopt import grid, ptx
 from mlsys_kit.binopt.cubin import Cubin, Unpatchable
 from mlsys_kit.binopt.holes import PREFIX
 from mlsys_kit.binopt.lower import lower
@@ -45,9 +45,6 @@ def target_for(device: torch.device) -> Target:
 
 
 class Cpu:
-    # LLVM's loader takes address 0 for a missing symbol and aborts. A hole is only the low 32 bits.
-    BIAS = 1 << 32
-
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self.identity = f"{llvm.host()} {llvmlite.__version__}"
@@ -60,9 +57,7 @@ class Cpu:
 
     def loader(self, module: ptx.Module, code: bytes) -> Loader:
         def load(holes: Mapping[str, int]) -> Run:
-            library = llvm.load_object(
-                code, ["work"], {name: self.BIAS + value for name, value in holes.items()}
-            )
+            library = llvm.load_object(code, ["work"], grid.symbols(module, holes))
             return lambda sizes, packed: threads.parallel_for(
                 library["work"], sizes[0] * sizes[1] * sizes[2], packed
             )

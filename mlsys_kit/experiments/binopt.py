@@ -101,10 +101,9 @@ def five_layers(quick: bool = False, device: str | None = None) -> pd.DataFrame:
     device = device or devices.default_device()
     layers = ["lenet-conv2", "resnet-conv4"] if quick else list(LAYERS)
     tables = [kernels(name, layers, device) for name in (HEADLINE[::2] if quick else HEADLINE)]
-    if torch.device(device).type == "cuda":
-        tables.append(kernels("direct", layers, device))
-    elif not quick:  # a ResNet layer would take seconds to settle
-        tables.append(kernels("direct", layers[:2], device, batch=4))
+    if not quick:  # on a CPU, one image of a ResNet layer already takes a tenth of a second
+        batch = 1 if torch.device(device).type == "cpu" else None
+        tables.append(kernels("direct", layers, device, batch, repeats=3))
     table = pd.concat([*tables, whole_layers(layers, device)])
     paper = papers.published("binopt_gain")
     paper = paper[["origin"]].assign(kernel="five layers", variant="paper", speedup=1 + paper["value"] / 100)
@@ -134,13 +133,13 @@ def swap(name: str, layer: str, seconds: float = 1.0, device: str = "cpu") -> pd
 def readiness(
     name: str, layers: Iterable[str] = LAYERS, device: str = "cpu", repeats: int = 5
 ) -> pd.DataFrame:
-    """From determined values to loaded code, once a template exists. Each build is for a new `n`."""
+    """From determined values to loaded code, once a template exists."""
     kernel, rows = binopt.Kernel.built_in(name, adaptive=False), []
     builder = kernel.dispatcher(device).builder
     for layer in layers:
-        values = _launch(name, layer, device, 1).values(kernel)
+        values = _launch(name, layer, device, None).values(kernel)
         for label in ("patched", "recompiled"):
-            builds = [Variant(label, values | {"n": values["n"] + step}) for step in range(repeats + 1)]
+            builds = [Variant(label, values) for _ in range(repeats + 1)]
             for variant in builds:
                 builder.build(variant, METHODS[label])
             ready_s = statistics.median(variant.ready_s or 0.0 for variant in builds[1:])

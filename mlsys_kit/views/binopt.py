@@ -74,9 +74,7 @@ def rewritten(kernel: Kernel, values: Mapping[str, object], method: Method) -> M
             tint = TINTS["division"] if item.name in ("div", "rem") else _HOLE_TINT * (PREFIX in str(item))
             lines.append("  " + _tinted(str(item).replace(f"{function.name}_", ""), tint))
         counts = (len(names), names.count("div") + names.count("rem"), names.count("bra"))
-        boxes.append(
-            _box("{}: {} instructions, {} divisions, {} branches".format(title, *counts), lines, 330)
-        )
+        boxes.append(_box("{}: {} instructions, {} div or rem, {} bra".format(title, *counts), lines, 330))
     return Markup(f'<div style="display:flex;gap:16px">{"".join(boxes)}</div>')
 
 

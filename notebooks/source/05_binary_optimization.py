@@ -237,8 +237,7 @@ views.speedups(times.query("layer == 'mean' and kernel != 'whole layer'"), "kern
 # threads share each vector instruction. That is most of the gap, and **a GPU has no such gain to make**: its
 # threads already run in step. It fails where a stride scatters the reads, as in `resnet-conv1`.
 #
-# Now beside the paper, with the whole layer and its matrix product. On a CPU, `direct` has the LeNet layers
-# only.
+# Now beside the paper, with the whole layer and its matrix product.
 
 # %%
 views.five_layers(times)

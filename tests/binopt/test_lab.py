@@ -29,7 +29,7 @@ def test_the_ptx_shrinks_when_everything_is_determined():
     original, recompiled = (
         int(part.split()[-1]) for part in explorer.picture.value.split(" instructions,")[:2]
     )
-    assert recompiled < original and " 0 divisions" in explorer.picture.value
+    assert recompiled < original and " 0 div or rem" in explorer.picture.value
 
 
 def test_the_holes_are_shown_without_nvidias_tools(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mlsys_kit import binopt
-from mlsys_kit.binopt import variants
+from mlsys_kit.binopt import grid, variants
 from mlsys_kit.binopt.targets import Gpu
 from mlsys_kit.binopt.variants import Builder, rewrite
 from mlsys_kit.workloads.convolutions import KERNELS, Layer, launch_of
@@ -244,6 +244,16 @@ def test_a_new_shape_runs_no_compiler_and_a_new_process_finds_the_template(monke
             torch.testing.assert_close(
                 launch.on(each.specialize(launch.values(each), device="cpu")), launch.torch_op()
             )
+
+
+def test_the_one_address_that_would_abort_the_loader_is_refused(nvrtc):
+    kernel = binopt.Kernel("__global__ void f(long long* x, long long a) { x[0] = a; }", "f")
+    for a in (0, -1):
+        kernel.specialize({"a": a}, device="cpu")[1, 1](x := torch.ones(1, dtype=torch.int64), a)
+        assert x.item() == a
+    for a in (grid._SCRAMBLE, ~grid._SCRAMBLE):
+        with pytest.raises(binopt.KernelError, match="Recompile instead"):
+            kernel.specialize({"a": a}, device="cpu")
 
 
 def test_templates_in_memory_are_bounded(monkeypatch):
