@@ -116,17 +116,17 @@ def overhead(options):
     """The median over pairs of neighbouring runs, with a bootstrap's 95% interval."""
     rows, rng = [], np.random.default_rng(0)
     applications = {
-        "dynamics": (functools.partial(Liquid, device=options.device), 1),
-        "training": (functools.partial(Training, device=options.device), 2),
+        "dynamics": functools.partial(Liquid, 64 * options.scale, device=options.device),
+        "training": functools.partial(Training, 4096 * options.scale, device=options.device),
     }
     for count in (1, 2):
         with Ranks(count, "nccl" if options.device == "cuda" else "gloo") as ranks:
-            for name, (make, steps) in applications.items():
-                times = ranks.run(experiments.run_times, make, steps, options.pairs)[0]
+            for name, make in applications.items():
+                times = ranks.run(experiments.run_times, make, 1, options.pairs)[0]
                 times = times.pivot(index="repeat", columns="series", values="time_ms")
                 added = (times.monitored / times.plain - 1).to_numpy() * 100
                 interval = np.quantile(np.median(rng.choice(added, (2000, len(added))), 1), [0.025, 0.975])
-                rows.append((name, count, times.plain.median() / steps, np.median(added), *interval))
+                rows.append((name, count, times.plain.median(), np.median(added), *interval))
     show(rows, "application", "ranks", "step_ms", "overhead_%", "low", "high")
 
 
@@ -245,7 +245,8 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--folders", nargs="+", type=Path, help="of traces, in place of the reference ones")
-    parser.add_argument("--pairs", type=int, default=250, help="of runs, for the overhead")
+    parser.add_argument("--pairs", type=int, default=200, help="of runs, for the overhead")
+    parser.add_argument("--scale", type=int, default=1, help="of the applications, for the overhead")
     options = parser.parse_args()
     for name in options.parts:
         print(f"\n{name}")

@@ -1,5 +1,7 @@
 """The `mlsys-kit` command. Each command imports what it needs, so that `--help` is instant."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +13,22 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # a monitored script's traceback looks as it does without us
 )
+
+
+@contextlib.contextmanager
+def _errors_in_words() -> Iterator[None]:
+    """Bad input gets its message, with no traceback."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        typer.echo(error, err=True)
+        raise typer.Exit(1) from None
+
+
+def _finish(failed: list[str], closing: str) -> None:
+    if failed:
+        raise ValueError(f"Failed: {', '.join(failed)}. Anything else was written.")
+    typer.echo(closing)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -54,7 +72,7 @@ def report(
     """Print the banner of a run, with advice."""
     from mlsys_kit.monitor import banner, compare, export, load
 
-    try:
+    with _errors_in_words():
         profile, earlier = load(path), load(against) if against else None
         for target in filter(None, (html, csv, perfetto)):
             if target.exists() and any(map(target.samefile, profile.files + (earlier or profile).files)):
@@ -68,22 +86,55 @@ def report(
             export.write_text(csv, export.csv(profile.calls))
         if perfetto:
             profile.save_timeline(perfetto)
-    except (OSError, ValueError) as error:
-        typer.echo(error, err=True)
-        raise typer.Exit(1) from None
+
+
+Names = Annotated[
+    list[str] | None,
+    typer.Argument(help="Figures or techniques, such as schedule or schedule.claims. All, if none."),
+]
+
+
+@app.command()
+def figures(
+    names: Names = None,
+    out: Annotated[Path, typer.Option(file_okay=False, help="The folder to write in.")] = Path("figures"),
+    quick: Annotated[bool, typer.Option("--quick/--full", help="The smallest sizes, or the labs'.")] = False,
+    listing: Annotated[bool, typer.Option("--list", help="Only name the figures.")] = False,
+) -> None:
+    """Redraw the papers' figures as PDF, SVG and PNG, each with a CSV of its numbers and their origin."""
+    from mlsys_kit.lab.course import catalogue
+
+    with _errors_in_words():
+        chosen = catalogue.choose(names or [])
+        if listing:
+            typer.echo("\n".join(f"{figure.name:33}{figure.about}" for figure in chosen))
+            return
+        from mlsys_kit.lab.course.figures import draw
+
+        _finish(draw(chosen, out, quick), f"The figures are in {out}.")
+
+
+@app.command()
+def record(
+    names: Names = None,
+    out: Annotated[
+        Path | None, typer.Option(file_okay=False, help="A folder to write in, in place of the kit's data.")
+    ] = None,
+) -> None:
+    """Measure the figures on this machine's GPU, for laptops to show as recorded."""
+    from mlsys_kit.hardware.files import shipped
+    from mlsys_kit.lab.course import catalogue
+
+    with _errors_in_words():
+        chosen, data = catalogue.choose(names or []), shipped("data")
+        from mlsys_kit.lab.course.figures import record
+
+        _finish(record(chosen, out or data), f"The labs and `mlsys-kit figures` show what is in {data}.")
 
 
 @app.command()
 def doctor() -> None:
     """Say which paths this machine can run, and what would enable the rest."""
-    import torch
+    from mlsys_kit.hardware.doctor import report
 
-    from mlsys_kit.hardware.devices import describe
-    from mlsys_kit.hardware.doctor import capabilities
-
-    gpus = [describe(f"cuda:{index}") for index in range(torch.cuda.device_count())]
-    typer.echo(f"{describe()}; {', '.join(gpus) or 'no GPU'}; torch {torch.__version__}\n")
-    for capability in capabilities():
-        typer.echo(f"{'no ' if capability.missing else 'yes'}  {capability.name}")
-        for remedy in capability.missing:
-            typer.echo(f"       needs {remedy}")
+    typer.echo(report())

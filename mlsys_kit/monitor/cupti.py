@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-BUFFERS, BUFFER_BYTES = 64, 1 << 19
+BUFFERS, BUFFER_BYTES = 128, 1 << 19
 LONGEST_READ_BYTES = 128  # of one record
 SMALLEST_RECORD_BYTES = 8
 

@@ -2,6 +2,7 @@
 
 import enum
 import re
+import sys
 import threading
 
 import numpy as np
@@ -67,6 +68,24 @@ def joined(*batches: np.ndarray) -> np.ndarray:
         return filled[0]
     # numpy copies records field by field, but opaque bytes in one move.
     return np.concatenate([batch.view(f"V{EVENT.itemsize}") for batch in batches]).view(EVENT)
+
+
+class Queue:
+    """The last `limit` events. A bytearray grows at its end and drops its front without copying the rest."""
+
+    def __init__(self, limit: int = sys.maxsize // EVENT.itemsize) -> None:
+        self.limit, self.content = limit, bytearray()
+
+    def __len__(self) -> int:
+        return len(self.content) // EVENT.itemsize
+
+    def add(self, events: np.ndarray) -> None:
+        self.content += np.ascontiguousarray(events[max(len(events) - self.limit, 0) :]).view(np.uint8).data
+        del self.content[: max(len(self) - self.limit, 0) * EVENT.itemsize]
+
+    def view(self) -> np.ndarray:
+        """Nothing can be added until it is let go."""
+        return np.frombuffer(self.content, EVENT)
 
 
 def of_kind(events: np.ndarray, *kinds: Kind) -> np.ndarray:

@@ -23,7 +23,7 @@ from mlsys_kit.monitor.events import (
 from mlsys_kit.monitor.hooks import repeat
 from mlsys_kit.monitor.recorder import Recorder, epoch_ns
 
-POLL_S = 0.2
+POLL_S = 0.4  # the buffers hold 0.6 s of a CUDA graph that runs 500,000 kernels a second
 WINDOW = 1 << 15  # a launch queue holds about a thousand kernels, and a buffer a few thousand records
 
 # CUpti_ActivityKind
@@ -122,7 +122,8 @@ class Collector:
             opened = recorder.open_regions()  # before the drain, so that one which closes now is not missed
             recorder.drain()
             if len(calls):
-                spans = recorder.spans.compress(recorder.spans["end_ns"] >= calls["start_ns"].min())
+                spans = recorder.spans.view()
+                spans = spans.compress(spans["end_ns"] >= calls["start_ns"].min())
                 book(calls, joined(opened, of_kind(spans, Kind.REGION)), of_kind(spans, Kind.OP))
             recorder.sweep.add(joined(calls, events.compress(events["kind"] >= Kind.KERNEL)))
             recorder.sweep.sums["dropped"] += self.cupti.dropped()
@@ -130,9 +131,11 @@ class Collector:
 
 def decode(records: np.ndarray, names: Names, cupti: Cupti) -> np.ndarray:
     """`records` is uint8 [count, LONGEST_READ_BYTES]. Python runs once per distinct name, not per record."""
-    activities, batches = records.view(np.uint32)[:, 0], []
+    activities, batches = records.view(np.uint32)[:, 0].copy(), [blank()]
     for activity, layout in LAYOUTS.items():
-        fields = records[activities == activity].view(layout)[:, 0]
+        fields = records.compress(activities == activity, axis=0).view(layout)[:, 0]
+        if not len(fields):
+            continue
         events = blank(len(fields))
         for field in _COLUMNS.keys() & set(layout.names or ()):
             events[_COLUMNS[field]] = fields[field]
@@ -147,14 +150,10 @@ def decode(records: np.ndarray, names: Names, cupti: Cupti) -> np.ndarray:
 def _identity(activity: int, fields: np.ndarray) -> np.ndarray:
     """A number for each record that decides its name."""
     if activity in (MEMCPY, PEER_COPY):
-        return np.stack([fields["copyKind"], fields["srcKind"], fields["dstKind"]], axis=1) @ [
-            1 << 16,
-            1 << 8,
-            1,
-        ]
-    return (
-        np.zeros(len(fields), int) if activity == MEMSET else fields["name" if activity == KERNEL else "cbid"]
-    )
+        return fields["copyKind"].astype(int) << 16 | fields["srcKind"].astype(int) << 8 | fields["dstKind"]
+    if activity == MEMSET:
+        return np.zeros(len(fields), int)
+    return fields["name" if activity == KERNEL else "cbid"]
 
 
 def _meaning(activity: int, identity: int, cupti: Cupti) -> tuple[Kind, str]:

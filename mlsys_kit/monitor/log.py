@@ -47,7 +47,7 @@ class RankLog(msgspec.Struct, kw_only=True):
         return RankLog(
             totals=sweep.totals(wall_ns),
             table=sweep.table.rows(),
-            timeline=bytes(sweep.timeline),
+            timeline=bytes(sweep.timeline.content),
             texts=list(sweep.names.texts) if len(sweep.timeline) else [],
             **fields,
         )

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from mlsys_kit.monitor.events import EVENT, NONE, OVERFLOW, Kind, Names, blank, joined, of_kind
+from mlsys_kit.monitor.events import EVENT, NONE, OVERFLOW, Kind, Names, Queue, of_kind
 from mlsys_kit.monitor.sweep import Sweep
 
 BATCH_ITEMS = 3 * 8192
@@ -61,7 +61,7 @@ class Recorder:
         self.lock = threading.RLock()  # of the sweep; adding to `pending` needs none
         self.notes: list[str] = []
         self.place: tuple[int, int] | None = None  # rank and world size, if a collector learns them
-        self.spans = blank()  # the latest regions and ops, for device records that come after them
+        self.spans = Queue(RECENT_SPANS)  # the latest regions and ops, for CUDA calls that are read later
         self._stacks: weakref.WeakValueDictionary[int, Stack] = weakref.WeakValueDictionary()
         self._scopes_left = rows
         self.local = _PerThread(self._stacks)
@@ -95,7 +95,7 @@ class Recorder:
             del self.pending[: len(batch)]  # other threads may have added more since
             events = _events(batch)
             if self.sweep.window:
-                self.spans = joined(self.spans, of_kind(events, Kind.REGION, Kind.OP))[-RECENT_SPANS:]
+                self.spans.add(of_kind(events, Kind.REGION, Kind.OP))
             self.sweep.add(events)
 
     def stacks(self) -> list[Stack]:

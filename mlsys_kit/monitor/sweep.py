@@ -10,7 +10,7 @@ from collections import Counter
 import msgspec
 import numpy as np
 
-from mlsys_kit.monitor.events import FIRST_BATCH, NONE, Kind, Names, blank, in_order, joined, of_kind
+from mlsys_kit.monitor.events import FIRST_BATCH, NONE, Kind, Names, Queue, blank, in_order, joined, of_kind
 from mlsys_kit.monitor.table import Table
 
 TIMELINE_EVENTS = 200_000
@@ -58,8 +58,7 @@ class Sweep:
 
     def __init__(self, names: Names, rows: int, timeline: int = 0, window: int = 0) -> None:
         self.names, self.table, self.window = names, Table(names, rows), window
-        self.timeline, self.timeline_limit = bytearray(), timeline  # a bytearray drops its front for free
-        self.waiting = self.launches = blank()
+        self.timeline, self.waiting, self.launches = Queue(timeline), Queue(), blank()
         self.sums: Counter[str] = Counter()
         self.reach_ns: dict[str, int] = {}
         self.last_start_ns = 0  # of work on the device
@@ -70,18 +69,19 @@ class Sweep:
         timed = (events["start_ns"] > 0) & (events["end_ns"] >= events["start_ns"])
         self.sums["records"] += len(events)
         self.sums["untimed"] += len(events) - int(timed.sum())
-        self.waiting = joined(self.waiting, events if timed.all() else events.compress(timed))
-        if len(self.waiting) > 2 * self.window:
-            self._fold(self.window)
+        events = events if timed.all() else events.compress(timed)
+        if len(self.waiting) + len(events) > 2 * self.window:
+            self._fold(events, self.window)
+        else:
+            self.waiting.add(events)
 
     def finished(self, last: np.ndarray) -> "Sweep":
         """A copy that has also seen the events `last`, and has nothing left waiting. This sweep can go on."""
         twin = copy.copy(self)
         twin.table, twin.sums, twin.reach_ns = self.table.copy(), self.sums.copy(), self.reach_ns.copy()
-        twin.leads_ns, twin.timeline = self.leads_ns.copy(), self.timeline.copy()
-        twin.waiting = joined(self.waiting, last)
-        if len(twin.waiting):
-            twin._fold(0)
+        twin.leads_ns, twin.timeline = self.leads_ns.copy(), copy.deepcopy(self.timeline)
+        if len(self.waiting) + len(last):
+            twin._fold(last, 0)
         return twin
 
     def totals(self, wall_ns: int) -> Totals:
@@ -113,17 +113,17 @@ class Sweep:
             late=sums["late"],
         )
 
-    def _fold(self, keep: int) -> None:
-        events = in_order(self.waiting)
-        due, self.waiting = events[: len(events) - keep], events[len(events) - keep :].copy()
+    def _fold(self, new: np.ndarray, keep: int) -> None:
+        events = in_order(joined(self.waiting.view(), new))
+        due, kept = np.split(events, [len(events) - keep])
+        self.waiting = Queue()
+        self.waiting.add(kept)
         if self.window or (due["kind"] >= Kind.KERNEL).any():
             launches = joined(self.launches, of_kind(due, Kind.API))
-            due = joined(due, self._link(due, joined(launches, of_kind(self.waiting, Kind.API))))
+            due = joined(due, self._link(due, joined(launches, of_kind(kept, Kind.API))))
             self.launches = launches[max(len(launches) - self.window, 0) :].copy()
         self.table.add(due)
-        if self.timeline_limit:
-            self.timeline += due[-self.timeline_limit :].view(np.uint8).data
-            del self.timeline[: -self.timeline_limit * due.itemsize]
+        self.timeline.add(due)
         rest = due.compress((due["kind"] > Kind.OP) & (due["kind"] != Kind.API))
         if len(rest):
             self._measure(in_order(rest))

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mlsys_kit.monitor.events import EVENT, NONE, Kind, Names, api_kind, blank, book, kernel_kind, of_kind
+from mlsys_kit.monitor.events import NONE, Kind, Names, Queue, api_kind, blank, book, kernel_kind, of_kind
 from mlsys_kit.monitor.log import RankLog
 from mlsys_kit.monitor.sweep import Sweep
 
@@ -78,7 +78,7 @@ class Trace:
 
     def __init__(self) -> None:
         self.names, self.records = Names(NAMES), 0
-        self._labels, self._events = _Labels(self.names), bytearray()
+        self._labels, self._events = _Labels(self.names), Queue()
         self._floats_will_do = True
 
     def parse(self, text: str) -> list[Any]:
@@ -116,10 +116,10 @@ class Trace:
         events["size_bytes"][on_device] = _numbers(
             [each.size if each.items is None else _message_bytes(each) for each in work]
         )
-        self._events += events.tobytes()
+        self._events.add(events)
 
     def fold(self, timeline: int, **fields: Any) -> RankLog:
-        events = np.frombuffer(self._events, EVENT)
+        events = self._events.view()
         _nest_regions(events, self.names)
         book(events, of_kind(events, Kind.REGION), of_kind(events, Kind.OP))
         sweep = Sweep(self.names, ROWS, timeline)

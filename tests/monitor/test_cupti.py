@@ -153,15 +153,15 @@ def test_with_ops_a_kernel_has_the_line_that_launched_it(card):
 def test_more_records_than_the_window_and_all_buffers_hold_are_summed_exactly(card, monkeypatch):
     monkeypatch.setattr(gpu, "POLL_S", 1e3)
     with monitor.Monitor() as run, monitor.region("loop"):
-        for burst in range(5):
+        for burst in range(6):
             card.mark()
             card.library.burst(50_000, card.at(0), 1 + burst * 50_000)
             run._gpu.poll()
     assert rows(run.profile, "name", "region", "count", "total_ns") == [
-        ["burst", "loop", 250_000, 1_000_000],
-        ["cudaLaunchKernel", "loop", 250_000, 750_000],
+        ["burst", "loop", 300_000, 1_200_000],
+        ["cudaLaunchKernel", "loop", 300_000, 900_000],
     ]
-    assert run.profile.logs[0].totals.gpu_busy_ns == 1_000_000
+    assert run.profile.logs[0].totals.gpu_busy_ns == 1_200_000
     assert run.profile.notes == []
 
 
@@ -170,10 +170,10 @@ def test_dropped_and_untimed_records_are_counted_and_shown(card, monkeypatch):
     with monitor.Monitor() as run:
         card.mark()
         card.library.kernel(b"unfinished", 0, 7, ctypes.c_uint64(0), ctypes.c_uint64(0), 1)
-        card.library.burst(200_000, card.at(0), 2)
+        card.library.burst(300_000, card.at(0), 2)
     totals = run.profile.logs[0].totals
     assert totals.dropped > 0
-    assert totals.dropped + run.profile.calls["count"].sum() == 400_000
+    assert totals.dropped + run.profile.calls["count"].sum() == 600_000
     assert f"{totals.dropped:,} records were dropped" in run.profile.banner()
     assert "1 records had no timestamps" in run.profile.banner()
 
