@@ -1,5 +1,6 @@
 """Each exercise is one stage of the optimiser in miniature."""
 
+import functools
 import math
 import random
 from collections.abc import Callable
@@ -130,7 +131,7 @@ patch = Exercise(
         '`value.to_bytes(4, "little", signed=True)` gives the four bytes.',
     ],
     {
-        "The lowest byte comes first.": lambda *given: _patch(*given, step=-1),  # type: ignore[misc]
+        "The lowest byte comes first.": functools.partial(_patch, step=-1),
         "A hole can be used at several sites.": lambda image, sites, values: _patch(
             image, [*dict(sites).items()], values
         ),
