@@ -111,6 +111,6 @@ class FunctionGraph:
         return generate(self.structured, self.name).source  # type: ignore[attr-defined]
 
     def _repr_png_(self) -> bytes:
-        from mlsys_kit.views.controlflow import draw_graph
+        from mlsys_kit.views.controlflow_graph import draw_graph
 
         return draw_graph(self)._repr_png_()

@@ -20,6 +20,9 @@ class _Dead:
     def __repr__(self) -> str:
         return "dead"
 
+    def __reduce__(self) -> str:
+        return "DEAD"  # a copy is the same object
+
 
 DEAD = _Dead()
 Tag = tuple[tuple[str, int], ...]  # (loop, iteration) for each loop around a firing, outermost first
@@ -79,6 +82,13 @@ class LoopRun:
         self.waiting: list[tuple[Wired, Any]] = []  # tokens for an iteration that may not start yet
         self.started = 0
         self.exited = False
+
+    def abandon(self) -> None:
+        """Undo the cycles between frames and iterations, so that a failed run frees its tensors at once."""
+        while self.iterations:
+            inner = self.iterations.popitem()[1].inner
+            while inner:
+                inner.popitem()[1].abandon()
 
 
 class Iteration:
@@ -151,7 +161,11 @@ class Run:
             if node.vertex.kind == "Input":
                 top.tokens[node.slots.start] = arguments[node.vertex.position]
             self.ready.append((node, top))
-        self.drain()
+        try:
+            self.drain()
+        except BaseException:
+            top.frame.abandon()
+            raise
         self.executor.most_in_flight = self.most_in_flight
         return self.results
 

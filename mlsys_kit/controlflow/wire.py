@@ -9,8 +9,7 @@ import datetime
 import functools
 import queue
 import threading
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,8 +19,8 @@ import torch.distributed as dist
 from mlsys_kit.controlflow import raw
 from mlsys_kit.controlflow.tokens import DEAD, Tag
 
-FRAME_BYTES = 1024  # a message's first part; a small tensor fits in it and so costs no second message
-MAX_SENDS_IN_FLIGHT = 256
+FRAME_BYTES = 4096  # a batch's first message, which says how much more there is
+INLINE_BYTES = 16384  # copying a smaller tensor into its batch is cheaper than a message of its own
 PATIENCE = datetime.timedelta(days=1)  # for a rank that is alive but silent; a dead one is seen at once
 _SHARED_ERRORS = {kind.__name__: kind for kind in (IndexError, ValueError, MemoryError, KeyboardInterrupt)}
 
@@ -36,19 +35,20 @@ class _Greeting(msgspec.Struct, tag=0, array_like=True):
 
 class _Token(msgspec.Struct, tag=1, array_like=True):
     device: str
-    number: int
+    recv: int
     iteration: Tag
     dead: bool = False
-    number_value: bool | int | float | None = None
+    number: bool | int | float | None = None
     form: tuple[tuple[int, ...], tuple[int, ...], str] | None = None
-    content: bytes | None = None  # None if it follows as a message of its own
+    content: bytes | None = None  # None if it follows the batch
 
 
 class _Farewell(msgspec.Struct, tag=2, array_like=True):
     error: tuple[str, str] | None
 
 
-_decode = msgspec.msgpack.Decoder(_Greeting | _Token | _Farewell).decode
+Message = _Greeting | _Token | _Farewell
+_decode = msgspec.msgpack.Decoder(list[Message]).decode
 
 
 def own_rank() -> int:
@@ -61,7 +61,7 @@ def rank_count() -> int:
 
 @functools.lru_cache(maxsize=1)
 def _group(_world: object) -> Any:
-    """Gloo whatever the user's backend: NCCL cannot wait for a message while its thread sends others."""
+    """Gloo whatever the user's backend: NCCL cannot wait for a message while it sends others."""
     return dist.new_group(backend="gloo", timeout=PATIENCE)
 
 
@@ -75,99 +75,108 @@ class Peers:
                 "torchrun and call torch.distributed.init_process_group(), or start it with cf.run_ranks."
             )
         self.group, self.fingerprint, self.inboxes = _group(dist.group.WORLD), fingerprint, inboxes
-        self.others = [rank for rank in range(rank_count()) if rank != own_rank()]
         self.failures: list[BaseException] = []
-        self._sends: deque[Any] = deque()
-        self._lock = threading.Lock()
-        self._listeners = [threading.Thread(target=self._listen, args=(r,), daemon=True) for r in self.others]
+        self._outboxes: dict[int, queue.SimpleQueue[tuple[Message, torch.Tensor | None]]] = {
+            rank: queue.SimpleQueue() for rank in range(rank_count()) if rank != own_rank()
+        }
+        self._threads = [
+            threading.Thread(target=job, args=(rank,), daemon=True)
+            for rank in self._outboxes
+            for job in (self._talk, self._listen)
+        ]
 
     def __enter__(self) -> None:
-        for rank, listener in zip(self.others, self._listeners, strict=True):
-            listener.start()
-            self._write(rank, _Greeting(self.fingerprint))
+        for outbox in self._outboxes.values():
+            outbox.put((_Greeting(self.fingerprint), None))
+        for thread in self._threads:
+            thread.start()
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         own = None
         if error is not None and error not in self.failures:
             own = type(error).__name__, "\n".join([str(error), *getattr(error, "__notes__", ())])
-        for rank in self.others:
-            self._write(rank, _Farewell(own))
-        for listener in self._listeners:
-            listener.join()
-        self._await_sends(0)
+        for outbox in self._outboxes.values():
+            outbox.put((_Farewell(own), None))
+        for thread in self._threads:
+            thread.join()
         if self.failures and error is None:
             raise self.failures[0]
 
-    def send(self, rank: int, device: str, number: int, tag: Tag, token: Any) -> None:
-        if not isinstance(token, torch.Tensor):
-            dead = token is DEAD
-            return self._write(rank, _Token(device, number, tag, dead, None if dead else token))
-        tensor = raw.dense(token.cpu())
-        form = tuple(tensor.shape), tensor.stride(), str(tensor.dtype).removeprefix("torch.")
-        content = raw.memory(tensor)
-        if len(content) <= FRAME_BYTES // 2:
-            return self._write(
-                rank, _Token(device, number, tag, form=form, content=content.numpy().tobytes())
-            )
-        return self._write(rank, _Token(device, number, tag, form=form), content)
+    def send(self, rank: int, device: str, recv: int, tag: Tag, token: Any) -> None:
+        message, follows = _Token(device, recv, tag, token is DEAD), None
+        if isinstance(token, torch.Tensor):
+            tensor = raw.dense(token.cpu())
+            message.form = tuple(tensor.shape), tensor.stride(), str(tensor.dtype).removeprefix("torch.")
+            if tensor.nbytes > INLINE_BYTES:
+                follows = raw.memory(tensor)
+            else:
+                message.content = raw.memory(tensor).numpy().tobytes()
+        elif token is not DEAD:
+            message.number = token
+        self._outboxes[rank].put((message, follows))
 
-    def _write(self, rank: int, message: msgspec.Struct, *more: torch.Tensor) -> None:
-        body = msgspec.msgpack.encode(message)
-        data = bytearray((len(body).to_bytes(4) + body).ljust(FRAME_BYTES))
-        whole = torch.frombuffer(data, dtype=torch.uint8)
-        parts = [whole] if len(data) == FRAME_BYTES else [whole[:FRAME_BYTES], whole[FRAME_BYTES:]]
-        # If the rank has gone, its listener says so.
-        with self._lock, contextlib.suppress(RuntimeError):
-            for part in (*parts, *more):
-                self._sends.append(self.group.send([part], rank, 0))
-            self._await_sends(MAX_SENDS_IN_FLIGHT)
-
-    def _await_sends(self, allowed: int) -> None:
-        while len(self._sends) > allowed:
-            with contextlib.suppress(RuntimeError):
-                self._sends.popleft().wait()
-
-    def _read(self, rank: int, data: bytearray) -> bytearray:
-        self.group.recv([torch.frombuffer(data, dtype=torch.uint8)], rank, 0).wait()
-        return data
+    def _talk(self, rank: int) -> None:
+        """A message costs far more than a token, so all that gathered during one send goes in the next."""
+        outbox, batch = self._outboxes[rank], []  # type: ignore[var-annotated]
+        with contextlib.suppress(RuntimeError):  # the rank has gone, which its listener reports
+            while not (batch and isinstance(batch[-1][0], _Farewell)):
+                batch = [outbox.get()]
+                batch += [outbox.get() for _ in range(outbox.qsize())]
+                body = msgspec.msgpack.encode([message for message, _ in batch])
+                data = _as_tensor(bytearray((len(body).to_bytes(8) + body).ljust(FRAME_BYTES)))
+                parts = [data[:FRAME_BYTES], data[FRAME_BYTES:], *(follows for _, follows in batch)]
+                for work in [self.group.send([p], rank, 0) for p in parts if p is not None and len(p)]:
+                    work.wait()
 
     def _listen(self, rank: int) -> None:
         agreed = True
         try:
-            while True:
-                data = self._read(rank, bytearray(FRAME_BYTES))
-                end = 4 + int.from_bytes(data[:4])
-                if end > FRAME_BYTES:
-                    data = data + self._read(rank, bytearray(end - FRAME_BYTES))
-                message = _decode(data[4:end])
+            for message in self._messages(rank):
                 if isinstance(message, _Token):
                     token = self._token(rank, message)
                     if agreed:
-                        self.inboxes[message.device].put((message.number, message.iteration, token))
-                elif isinstance(message, _Farewell):
-                    break
-                elif not (agreed := message.fingerprint == self.fingerprint):
-                    self._fail(
-                        RuntimeError(f"Rank {rank} runs another graph. Every rank must make the same calls.")
-                    )
+                        self.inboxes[message.device].put((message.recv, message.iteration, token))
+                elif isinstance(message, _Greeting):
+                    if not (agreed := message.fingerprint == self.fingerprint):
+                        self._fail(RuntimeError(f"Rank {rank} runs another graph, or on other shapes."))
+                else:
+                    if message.error:
+                        kind, text = message.error
+                        self._fail(
+                            _SHARED_ERRORS.get(kind, RuntimeError)(f"Rank {rank} raised {kind}: {text}")
+                        )
+                    return
         except RuntimeError as error:
-            return self._fail(RuntimeError(f"Rank {rank} has gone: {error}"))
-        if message.error:
-            kind, text = message.error
-            self._fail(_SHARED_ERRORS.get(kind, RuntimeError)(f"Rank {rank} raised {kind}: {text}"))
+            self._fail(RuntimeError(f"Rank {rank} has gone: {error}"))
+
+    def _messages(self, rank: int) -> Iterator[Message]:
+        while True:
+            first = bytearray(FRAME_BYTES)
+            self._read(rank, _as_tensor(first))
+            end = 8 + int.from_bytes(first[:8])
+            if rest := bytearray(max(end - FRAME_BYTES, 0)):
+                self._read(rank, _as_tensor(rest))
+            yield from _decode((first + rest)[8:end])
 
     def _token(self, rank: int, message: _Token) -> Any:
         if message.form is None:
-            return DEAD if message.dead else message.number_value
+            return DEAD if message.dead else message.number
         shape, strides, dtype = message.form
         tensor = raw.Form(shape, strides, getattr(torch, dtype)).empty(device="cpu")
         if message.content is None:
-            self.group.recv([raw.memory(tensor)], rank, 0).wait()
+            self._read(rank, raw.memory(tensor))
         else:
             raw.memory(tensor).numpy().data[:] = message.content
         return Arrival(tensor)
+
+    def _read(self, rank: int, into: torch.Tensor) -> None:
+        self.group.recv([into], rank, 0).wait()
 
     def _fail(self, error: BaseException) -> None:
         self.failures.append(error)
         for inbox in self.inboxes.values():
             inbox.put(error)
+
+
+def _as_tensor(data: bytearray) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)

@@ -98,7 +98,9 @@ class CudaGraphs:
         params = driver.CUgraphNodeParams()
         params.type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
         params.conditional.handle, params.conditional.ctx, params.conditional.size = handle, context, 1
-        params.conditional.type = driver.CUgraphConditionalNodeType[f"CU_GRAPH_COND_TYPE_{node.kind}"]
+        params.conditional.type = getattr(
+            driver.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{node.kind}"
+        )
         add_node = getattr(driver, "cuGraphAddNode_v2", driver.cuGraphAddNode)  # CUDA 13 dropped the suffix
         added = check(add_node(graph, self._set_condition(graph, after, handle, node), None, 1, params))
         body = params.conditional.phGraph_out[0]

@@ -1,5 +1,7 @@
 """Graphs as pictures: laid out once, then recoloured as often as a slider moves."""
 
+import functools
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -10,6 +12,7 @@ Restyling = Mapping[str, Mapping[str, str]]
 
 def new_graph(**attributes: str) -> pygraphviz.AGraph:
     """An empty directed graph in the kit's style."""
+    _load_fonts()
     graph = pygraphviz.AGraph(directed=True, strict=False)
     graph.graph_attr.update({"fontname": "Helvetica", "fontsize": "11", "nodesep": "0.2", "ranksep": "0.25"})
     graph.graph_attr.update(attributes)
@@ -17,6 +20,19 @@ def new_graph(**attributes: str) -> pygraphviz.AGraph:
     graph.node_attr.update(style="filled,rounded", fillcolor="white", color="#555555", penwidth="1")
     graph.edge_attr.update(fontname="Helvetica", fontsize="9", color="#777777", arrowsize="0.6", penwidth="1")
     return graph
+
+
+@functools.cache
+def _load_fonts() -> None:
+    """Graphviz's own old Fontconfig warns about a newer system's settings, in red under a student's cell."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        pygraphviz.AGraph(string="graph { a }").draw(format="dot", prog="dot")
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def literal(text: str) -> str:
