@@ -160,7 +160,7 @@ def launches(options):
         for steps in (100, 2000):
             work = functools.partial(program, steps)
             calls = {tool: functools.partial(tool, work) for tool in (ours, theirs)}
-            times = timing.compare({"plain": work, **calls}, options.device, repeats=5)
+            times = timing.compare({"plain": work, **calls}, options.device, repeats=3)
             plain_ms, *others_ms = (each.median_s * 1e3 for each in times.values())
             ours_ms, theirs_ms = (time_ms - plain_ms for time_ms in others_ms)
             rows.append((program.__name__, steps, plain_ms, ours_ms, theirs_ms, ours_ms / theirs_ms))
@@ -172,7 +172,7 @@ def memory(_options):
 
 
 def faults(options):
-    """Faults planted in the two applications, and really fixed. Medians of three runs."""
+    """Faults planted in the two applications, and really fixed. Medians over the runs."""
     liquid, training = (functools.partial(each, device=options.device) for each in (Liquid, Training))
     cases = [  # the fault, the ranks, the application, its options with the fault and with the fix
         ("straggler", 2, liquid, {"skew": 0.3}, {}),
@@ -188,10 +188,12 @@ def faults(options):
         groups = {count: stack.enter_context(Ranks(count, backend)) for count in (1, 2)}
         groups[1].run(torch.set_num_threads, max(core_count() - 1, 1))  # workers help only with a spare core
         for fault, count, application, *settings in cases:
-            makers = [functools.partial(application, **each) for each in settings]
+            if options.fault not in (None, fault):
+                continue
+            makers, run = [functools.partial(application, **each) for each in settings], groups[count].run
             runs = [
-                [monitor.merge(groups[count].run(experiments.watched, make, 50)) for make in makers]
-                for _ in range(3)
+                [monitor.merge(run(experiments.watched, make, options.steps)) for make in makers]
+                for _ in range(options.runs)
             ]
             found = [before.advice().set_index("fault").saving_s.get(fault, 0.0) for before, _ in runs]
             saved_s = statistics.median(a.ranks.wall_s.max() - b.ranks.wall_s.max() for a, b in runs)
@@ -247,6 +249,9 @@ if __name__ == "__main__":
     parser.add_argument("--folders", nargs="+", type=Path, help="of traces, in place of the reference ones")
     parser.add_argument("--pairs", type=int, default=200, help="of runs, for the overhead")
     parser.add_argument("--scale", type=int, default=1, help="of the applications, for the overhead")
+    parser.add_argument("--fault", choices=["straggler", "slow input"], help="plant only this one")
+    parser.add_argument("--steps", type=int, default=50, help="in each run of a planted fault")
+    parser.add_argument("--runs", type=int, default=3, help="of each planted fault")
     options = parser.parse_args()
     for name in options.parts:
         print(f"\n{name}")

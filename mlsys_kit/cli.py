@@ -133,6 +133,34 @@ def record(
 
 
 @app.command()
+def notebooks(
+    folder: Annotated[Path, typer.Argument(help="Gets student/ and solutions/.")],
+    lab: Annotated[list[str] | None, typer.Option(help="Only labs whose names start with this.")] = None,
+    answers: Annotated[bool, typer.Option(help="Fold each answer below its exercise.")] = True,
+    seed: Annotated[int, typer.Option(help="Chooses the inputs that the checks draw.")] = 0,
+) -> None:
+    """Write student and solution notebooks for a course."""
+    from mlsys_kit.lab.build import write_course
+
+    with _errors_in_words():
+        typer.echo("\n".join(map(str, write_course(folder, lab or (), answers=answers, seed=seed))))
+
+
+@app.command()
+def grade(
+    folder: Annotated[Path, typer.Argument(help="Submitted notebooks, at any depth.")],
+    out: Annotated[Path | None, typer.Option(dir_okay=False, show_default="FOLDER/grades.csv")] = None,
+    seed: Annotated[int, typer.Option(help="Answers must pass on this seed and the next two.")] = 0,
+    timeout: Annotated[float, typer.Option(help="Seconds for each exercise.")] = 30,
+) -> None:
+    """Grade the notebooks in FOLDER and write a CSV. This runs students' code: use a container."""
+    from mlsys_kit.lab.grade import grade
+
+    with _errors_in_words():
+        grade(folder, out, seed=seed, timeout_s=timeout)
+
+
+@app.command()
 def doctor() -> None:
     """Say which paths this machine can run, and what would enable the rest."""
     from mlsys_kit.hardware.doctor import report

@@ -185,7 +185,7 @@ def _pieces(file: Path) -> Iterator[bytes]:
 
 def _own_logs(document: _Document) -> list[RankLog]:
     if document.version != VERSION:
-        raise ValueError(f"it is a version {document.version} log, and this release reads version {VERSION}")
+        raise ValueError(f"it is a version {document.version!r} log, and this release reads version {VERSION}")
     logs = msgspec.json.decode(document.ranks, type=list[RankLog])
     for log in logs:
         if log.origin.startswith("measured: "):  # but no longer here and now

@@ -219,7 +219,7 @@ views.accuracy(experiments.accuracy(QUICK))
 # ### Overhead
 #
 # To stay on all the time, a monitor must cost less than the variation between runs. If it does, these two
-# histograms lie on top of each other.
+# histograms mostly overlap. The cost is the difference between their medians.
 
 # %%
 views.overhead(experiments.overhead(QUICK))
