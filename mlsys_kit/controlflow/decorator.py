@@ -102,7 +102,7 @@ class Function:
             raise RuntimeError("there is no call to explain; call the function first")
         if isinstance(path, str):
             return Explanation.of("python", "plain Python", 1, [f"A graph cannot hold it: {path}."])
-        executor, transfers = path.executor, path.swap and path.swap.transfers
+        executor, transfers = path.executor, path.swap.transfers if path.swap else None
         return Explanation.of(executor.name, executor.path, executor.in_flight(), executor.notes(), transfers)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Path, list[torch.Tensor]]:

@@ -1,5 +1,6 @@
 """The few ops that ATen lacks, and what the passes need to know about any op."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -77,7 +78,8 @@ def filled(output: Value, fill: Any, beside: Op | None = None) -> Op:
 
 def derived(source: Op | None, *fields: Any) -> Op:
     """A new op, with the line and the device of the one that it stands for or serves."""
-    return Op(*fields, line=source.line, call=source.call, device=source.device) if source else Op(*fields)
+    op = Op(*fields)
+    return replace(op, line=source.line, call=source.call, device=source.device) if source else op
 
 
 def is_view(op: Op) -> bool:

@@ -88,7 +88,8 @@ class _Cutter:
             for depth in range(len(vertex.frame)):
                 users[vertex.frame[: depth + 1]].add(vertex.device)
         variables = {vertex.inputs[0].node for vertex in self.vertices if vertex.kind == "Exit"}
-        loops, pivots = {}, {}
+        loops: dict[Frame, SharedLoop] = {}
+        pivots: dict[tuple[Frame, str], Port] = {}
         for frame in sorted(self.predicates, key=len):
             leader = self.predicates[frame].node.device
             if followers := tuple(sorted(users[frame] - {leader})):

@@ -41,7 +41,7 @@ def executors(quick: bool = False, device: str = "cpu") -> pd.DataFrame:
     rows = []
     for name in loops.WORKLOADS[: 1 if quick else None]:
         work = loops.workload(name, device=device)
-        functions = {
+        functions: dict[str, Callable[..., Any]] = {
             "Python loop": work.function,
             "token executor": cf.function(work.function, executor="dataflow"),
             "compiled": cf.function(work.function),

@@ -47,7 +47,7 @@ def draw_graph(graph: FunctionGraph, fold: bool | None = None) -> Diagram:
             node[first], label=literal(label), fillcolor=_KIND_FILLS.get(first.kind, _PRIMITIVE_FILL)
         )
 
-    edges = {}
+    edges: dict[tuple[str, str, int], dict[str, str]] = {}
     for vertex in vertices:
         for k, (source, output) in enumerate(vertex.sources):
             style = {"style": "dashed"} if k == len(vertex.inputs) else {}

@@ -8,7 +8,7 @@
 #
 # **How can a graph hold a loop whose length depends on the data, and still give its gradient?**
 #
-# Run the cells in order. Each of the five exercises has a checker with hints, and its answer is folded below.
+# Run the cells in order. Each of the five exercises has a checker with hints.
 
 # %%
 import torch
