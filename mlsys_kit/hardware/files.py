@@ -1,5 +1,6 @@
 """The folders that ship with the package, and writes that cannot be seen half done."""
 
+import shutil
 import uuid
 from pathlib import Path
 from typing import Literal
@@ -14,10 +15,20 @@ def shipped(folder: Literal["data", "notebooks"]) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, even if this process dies."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    """A reader sees the old file or the new one, even if this process dies. Links and permissions stay."""
+    if path.exists() and not path.is_file():  # a pipe or a device is written to, never replaced
+        path.write_bytes(content)
+        return
+    target = path.resolve()
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
+        with partial.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            file.write(content)
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None  # the user's name, not ours
     finally:
-        partial.unlink(missing_ok=True)
+        if partial.exists():
+            partial.unlink()

@@ -3,7 +3,9 @@
 import copy
 import html
 import random
+import re
 import reprlib
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,8 +13,8 @@ from typing import Any, Literal
 Answer = Callable[..., Any]
 
 _short = reprlib.Repr()
-_short.maxother = _short.maxstring = 160
-_short.maxlist = _short.maxtuple = _short.maxdict = 12
+_short.maxother = _short.maxstring = 400
+_short.maxlist = _short.maxtuple = _short.maxdict = _short.maxset = 12
 
 
 def same(got: Any, expected: Any) -> bool:
@@ -27,7 +29,7 @@ def same(got: Any, expected: Any) -> bool:
 
         try:
             ours, theirs = (torch.as_tensor(value, dtype=torch.float64) for value in (expected, got))
-        except (TypeError, ValueError, RuntimeError):
+        except (TypeError, ValueError, OverflowError, RuntimeError):
             return False
         return ours.shape == theirs.shape and torch.allclose(theirs, ours, 1e-4, 1e-6, equal_nan=True)
     try:
@@ -79,17 +81,17 @@ class Exercise:
         for case in cases:
             try:
                 results.append(self.run(answer, *copy.deepcopy(case)))
-            except NotImplementedError:
-                return Verdict("not attempted", "Replace the `raise` with your code.", self.hints)
-            except Exception as error:
-                return Verdict(
-                    "failed", f"On {_show(case)} it raised {type(error).__name__}: {error}", self.hints
-                )
+            except (Exception, SystemExit) as error:
+                if isinstance(error, NotImplementedError) and not error.args:  # torch's own give a reason
+                    return Verdict("not attempted", "Replace the `raise` with your code.", self.hints)
+                raised = f"On {_arguments(case)} it raised {type(error).__name__}: {error}"
+                return Verdict("failed", raised + _where(error, answer), self.hints)
         for case, got in zip(cases, results, strict=True):
             expected = self.expected(*copy.deepcopy(case))
             if not same(got, expected):
-                found = f"On {_show(case)} it gave {_short.repr(got)}, not {_short.repr(expected)}."
-                return Verdict("failed", "\n".join([found, *self._diagnose(cases, results)]), self.hints)
+                found = f"On {_arguments(case)} it gave {_show(got)}, not {_show(expected)}."
+                causes = ["Is a `return` missing?"] if got is None else self._diagnose(cases, results)
+                return Verdict("failed", "\n".join([found, *causes]), self.hints)
         return Verdict("passed", f"Right on all {self.trials} inputs.")
 
     def _diagnose(self, cases: list[tuple[Any, ...]], results: list[Any]) -> list[str]:
@@ -101,5 +103,17 @@ class Exercise:
         ]
 
 
-def _show(arguments: tuple[Any, ...]) -> str:
-    return f"({', '.join(map(_short.repr, arguments))})"
+def _arguments(case: tuple[Any, ...]) -> str:
+    return f"({', '.join(map(_show, case))})"
+
+
+def _show(value: Any) -> str:
+    return re.sub(r"\n *", " ", _short.repr(value))
+
+
+def _where(error: BaseException, answer: Answer) -> str:
+    """The last line of the answer's own cell that ran, since a verdict shows no traceback."""
+    cell = getattr(answer, "__code__", None)
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.line for frame in frames if cell and frame.filename == cell.co_filename and frame.line]
+    return f"\nThe line was: {lines[-1]}" if lines else ""

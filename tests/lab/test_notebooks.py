@@ -8,13 +8,14 @@ pytest.importorskip("nbclient")
 import nbformat
 
 from mlsys_kit.lab import build
+from mlsys_kit.lab.sources import sources, tasks
 
-each_lab = pytest.mark.parametrize("source", build.sources(), ids=lambda path: path.stem)
+each_lab = pytest.mark.parametrize("source", sources(), ids=lambda path: path.stem)
+TOUR = "00_start_here"  # it has no exercises and needs no explorers
 
 MOVE_EVERY_CONTROL = """
 from mlsys_kit.lab.explorer import Explorer
 
-assert len(Explorer.alive) >= 2
 for explorer in list(Explorer.alive):
     pictures = {explorer.picture.value}
     for control in explorer.controls.values():
@@ -61,11 +62,13 @@ def test_untouched_lab_runs_every_control_moves_and_the_answers_pass(source, mon
     untouched = code(lab)
     solved = code(build.notebook(source, solved=True))
     answers = [new for old, new in zip(untouched, solved, strict=True) if old.source != new.source]
-    lab.cells += [nbformat.v4.new_code_cell(MOVE_EVERY_CONTROL)]
+    explorers = f"assert len(Explorer.alive) >= {0 if source.stem == TOUR else 2}"
+    lab.cells += [nbformat.v4.new_code_cell(MOVE_EVERY_CONTROL + explorers)]
     lab.cells += [nbformat.v4.new_code_cell(answer.source) for answer in answers]
 
     cells = code(build.execute(lab))
 
-    assert 4 <= len(answers) <= 6
+    assert source.stem == TOUR or 4 <= len(answers) <= 6
+    assert len(tasks(source)) == len(answers), "the grader must find every exercise"
     assert verdicts(cells[: len(untouched)]) == ["not attempted"] * len(answers)
     assert verdicts(cells[len(untouched) :]) == ["passed"] * len(answers)
