@@ -23,13 +23,20 @@ def show(table):
 def searches(device, wanted):
     """Every schedule of ten shapes is timed, and each search is replayed on those times."""
     held_out = {name: operator for name, operator in schedule_shapes.HELD_OUT.items() if wanted(name)}
-    sweeps = [experiments.sweep(name, operator, device, passes=3) for name, operator in held_out.items()]
-    quality = experiments.picks(sweeps).set_index("operator").drop(columns="origin")
+    report_searches([experiments.sweep(name, operator, device) for name, operator in held_out.items()])
+
+
+def report_searches(sweeps):
+    quality = experiments.picks(experiments.predictions(sweeps=sweeps)).set_index("operator")
+    quality = quality.drop(columns="origin")
     show(pd.concat([quality, quality.agg(["mean", "min"])]))
-    raced = experiments.race(pd.concat(map(experiments.progress, sweeps)))
-    for column in ("good_enough_s", "stops_s", "at_equal_time"):
+    raced = experiments.race(experiments.progress(sweeps=sweeps))
+    for column in ("good_enough_s", "stops_s", "at_equal_time", "at_the_end"):
         table = raced.pivot_table(column, "operator", "method", sort=False)
         table["genetic / model"] = table["genetic"] / table["model"]
+        if column == "good_enough_s":  # the most that any model could gain: free, and right the first time
+            ideal_s = [s.listing_s + statistics.median(t.cost_s for t in s.trials.values()) for s in sweeps]
+            table["genetic / ideal"] = table["genetic"] / ideal_s
         print(column)
         show(pd.concat([table, table.agg(statistics.geometric_mean).to_frame("geometric mean").T]))
 
@@ -44,7 +51,11 @@ def against_torch(device, wanted):
         for family, name, operator in schedule_shapes.listed(device)
         if wanted(f"{family} {name}")
     ]
-    table = pd.concat(rows).set_index(["family", "operator"]).sort_index(level=0, sort_remaining=False)
+    report_families(pd.concat(rows))
+
+
+def report_families(rows):
+    table = rows.set_index(["family", "operator"]).sort_index(level=0, sort_remaining=False)
     show(table[["tuning_s", "ours_s", "torch_s", "speedup", "torch_way"]])
     print(f"median tuning time: {table['tuning_s'].median():.2f} s\n")
     for label, part in ("all", table), ("where torch takes a millisecond", table[table["torch_s"] >= 1e-3]):

@@ -17,10 +17,10 @@ import torch
 
 from mlsys_kit.experiments.schedule import bench_of, pick_quality
 from mlsys_kit.hardware.files import write_atomically
-from mlsys_kit.schedule import Schedule, lowering, ranking
+from mlsys_kit.schedule import Schedule, define, lowering, ranking
 from mlsys_kit.schedule.cpu import usage
 from mlsys_kit.workloads import operators
-from mlsys_kit.workloads.operators import TENSOR_COMPREHENSIONS, contraction
+from mlsys_kit.workloads.operators import TENSOR_COMPREHENSIONS, Operator, contraction
 
 SAMPLED = 50  # of each shape's schedules: this many of the model's first picks, and as many at random
 
@@ -58,6 +58,13 @@ FITTED = {
     "distance": operators.distance(300, 260, 150),
     "max-norm distance": operators.distance(400, 200, 64, math.inf),
     "row sums": TENSOR_COMPREHENSIONS["sum"](600, 20000),
+    "large row moments": Operator(define("T[j, n] = sum(X[n, k] * (X[n, k] - s[j]))"), [(700, 20000), (2,)]),
+    "large Kronecker step": operators.kronecker_step3(500, 56, 16, 16, 16),
+    "large batched product": operators.batch_matmul(3000, 22, 60, 28),
+    "large grouped convolution": operators.group_conv(30, 24, 6, 6, 36, 36, 3, 3),
+    "large adb,cd->cba": contraction("adb,cd->cba", a=224, b=160, c=20, d=280),
+    "large aced,eb->dcba": contraction("aced,eb->dcba", a=40, b=20, c=70, d=56, e=60),
+    "large cged,bafg->fedcba": contraction("cged,bafg->fedcba", a=16, b=16, c=14, d=12, e=14, f=14, g=20),
 }
 
 Timings = dict[str, list[tuple[Schedule, float]]]
@@ -101,7 +108,9 @@ def predict(name, timed):
 
 
 def loss(saved):
-    """The error in log time. That within a shape counts most, and so does that of its fast schedules."""
+    """The error in log time, above all among a shape's fast schedules, and the time lost by likely picks."""
+    for function in vars(usage).values():
+        getattr(function, "cache_clear", int)()  # the constants may have changed
     total = 0.0
     for name, timed in saved.items():
         predicted_s, measured_s = predict(name, timed), np.array([time_s for _, time_s in timed])
@@ -109,11 +118,13 @@ def loss(saved):
         errors = np.log(predicted_s / measured_s)
         bias = np.average(errors, weights=weights)
         total += np.average(np.abs(errors - bias), weights=weights) + 0.1 * abs(bias)
+        chances = (predicted_s.min() / predicted_s) ** 60
+        total += np.average(np.log(measured_s / measured_s.min()), weights=chances)
     return total / len(saved)
 
 
 def fit(saved):
-    """One constant at a time, in ever smaller steps."""
+    """One constant at a time, in ever smaller steps. A step must gain enough not to be chasing noise."""
     names = [name for name, value in vars(usage).items() if name.isupper() and isinstance(value, float)]
     best = loss(saved)
     for factor in (2.0, 1.4, 1.15):
@@ -121,10 +132,11 @@ def fit(saved):
             for step in (factor, 1 / factor):
                 old = getattr(usage, name)
                 setattr(usage, name, old * step)
-                if (new := loss(saved)) < best - 5e-5:
+                if (new := loss(saved)) < best - 3e-4:
                     best = new
                     break
                 setattr(usage, name, old)
+    loss(saved)  # clears what the last step left in the caches
     return {name: getattr(usage, name) for name in names}
 
 

@@ -40,6 +40,27 @@ HELD_OUT = {
 }
 
 
+# One operator of each family, written as is natural for a compiler that fuses.
+COMPILED = {
+    "fused: TC 21 mlp1": (operators.mlp1(128, 2000, 128), lambda x, w, bias: (x @ w + bias).relu()),
+    "grouped: TC 3": (
+        operators.group_conv(32, 32, 8, 8, 28, 28, 3, 3),
+        lambda x, w, bias: (
+            torch.conv2d(x.flatten(1, 2), w.flatten(0, 1), bias.flatten(), groups=32)
+            .unflatten(1, (32, 8))
+            .contiguous()
+        ),
+    ),
+    "small-batched: TC 1": (operators.batch_matmul(500, 26, 72, 26), torch.bmm),
+    "permuted: TCCG 2": (
+        operators.contraction("acd,db->cba", a=192, b=24, c=376, d=192),
+        lambda a, b: torch.einsum("acd,db->cba", a, b).contiguous(),
+    ),
+    "min-plus": (operators.min_plus(500, 600, 300), lambda a, b: (a[:, :, None] + b).amin(1)),
+    "1-norm distance": (operators.distance(500, 600, 300), lambda a, b: (a[:, None] - b).abs().sum(2)),
+}
+
+
 def scaled(
     make: Callable[..., Operator], sizes: dict[str, int], device: str
 ) -> tuple[Operator, dict[str, int]]:

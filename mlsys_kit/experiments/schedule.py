@@ -24,7 +24,7 @@ from mlsys_kit.workloads import operators
 from mlsys_kit.workloads.operators import Operator
 
 GOOD_ENOUGH = 0.95  # of the best schedule's speed
-CONTENDERS = (1.6, 1.2)  # in each further pass of a sweep: the schedules within this factor of the best
+CONTENDERS = (1.3, 1.1)  # in each further pass of a sweep: the schedules within this factor of the best
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,6 @@ from dataclasses import dataclass
 from mlsys_kit.hardware.descriptions import Device
 from mlsys_kit.schedule.space import ceil_div
 
-# Work that overlaps takes as long as its slowest part, and a little more: the p-norm of the parts.
-OVERLAP = 2.5
-
 
 @dataclass(frozen=True)
 class Usage:
@@ -25,6 +22,7 @@ class Usage:
     blocks: int
     units: int  # that the blocks are offered to
     launch_s: float
+    overlap: float  # work that overlaps takes a little longer than its slowest part: this norm of the parts
 
 
 @dataclass(frozen=True)
@@ -38,10 +36,8 @@ class Score:
 
 
 def score(usage: Usage, device: Device) -> Score:
-    overlapped = sum(cycles**OVERLAP for cycles in (usage.issued_cycles, *usage.traffic_cycles)) ** (
-        1 / OVERLAP
-    )
-    busy_cycles = overlapped + usage.setup_cycles
+    parts = [cycles**usage.overlap for cycles in (usage.issued_cycles, *usage.traffic_cycles)]
+    busy_cycles = sum(parts) ** (1 / usage.overlap) + usage.setup_cycles
     locality = usage.issued_cycles / busy_cycles
 
     active = min(usage.blocks, usage.units)

@@ -94,7 +94,7 @@ def _register_tiles(nest: Nest, vector: str | None, device: Device) -> Iterator[
         if nest.reduction
         else []
     )
-    for vectors in sorted({even(ceil_div(extent, width), most) for most in (1, 2, 3, 4, 6)}):
+    for vectors in sorted({even(ceil_div(extent, width), most) for most in (1, 2, 3, 4, 6, 8)}):
         # Beside the accumulators, registers hold one row of loads and two temporaries.
         room = (device.registers - 2 - vectors) // vectors
         if nest.costs[0] > 8:  # a long body needs the registers itself, and is slow to compile
@@ -103,8 +103,11 @@ def _register_tiles(nest: Nest, vector: str | None, device: Device) -> Iterator[
         for index in rows if room else []:
             sizes = {room, room * 3 // 4, room // 2} if _shared(nest, index) else {min(room, 8 // vectors)}
             shapes += [{index: even(nest.extents[index], max(size, 1))} for size in sizes]
-        for first, second in itertools.permutations([index for index in rows if _shared(nest, index)], 2):
-            for size in (3, 4) if vector in nest.reduced else (nest.extents[first],):
+        for first, second in itertools.permutations(rows, 2):
+            if not _shared(nest, first) or not (_shared(nest, second) or vector in nest.reduced):
+                continue
+            whole = nest.extents[first]
+            for size in (min(3, whole), min(4, whole)) if vector in nest.reduced else (whole,):
                 for rest in range(max(room // size - 1, 2), room // size + 1):
                     shapes.append({i: even(nest.extents[i], n) for i, n in ((first, size), (second, rest))})
         for shape in dict.fromkeys(
@@ -127,12 +130,7 @@ def _blockings(nest: Nest, tile: Schedule, device: Device) -> Iterator[Schedule]
         {1} if work_s < THREADS_PAY_FROM_S else {device.units} if work_s > 30e-6 else {1, device.units}
     )
     orders, stretches = _orders(nest, tile), _stretches(nest, tile)
-    tensors = enumerate((*nest.operands, nest.output))
-    large = {
-        n: a
-        for n, a in tensors
-        if prefetch.possible(a) and _bytes(a, nest.extents) > device.l2_bytes * device.units
-    }
+    large = _worth_prefetching(nest, device)
     for packed, threads in itertools.product(_packings(nest, tile), sorted(thread_counts)):
         seen = set()
         for block, stretch in itertools.product(_blocks(nest, tile, packed, threads), stretches):
@@ -157,6 +155,17 @@ def _blockings(nest: Nest, tile: Schedule, device: Device) -> Iterator[Schedule]
                             tile.vector,
                             threads,
                         )
+
+
+def _worth_prefetching(nest: Nest, device: Device) -> dict[int, Access]:
+    """Tensors that outgrow the L2 caches, if there is arithmetic enough to hide their loads behind."""
+    tensors = (*nest.operands, nest.output)
+    if nest.size(nest.extents) < 4 * max(nest.size(access.indices) for access in tensors):
+        return {}
+    least_bytes = device.l2_bytes * device.units
+    return {
+        n: a for n, a in enumerate(tensors) if prefetch.possible(a) and _bytes(a, nest.extents) > least_bytes
+    }
 
 
 def _bytes(access: Access, box: dict[str, int]) -> int:

@@ -21,6 +21,7 @@ LOADS_IN_FLIGHT = 4  # of a thread that loads as it goes
 SPARE_REGISTERS = 24  # for addresses and counters
 BLOCK_INSTRUCTIONS, STEP_INSTRUCTIONS = 50, 10  # likewise, for each warp
 LAUNCH_S = 4e-6
+OVERLAP = 2.5
 
 
 def shared_bytes(nest: Nest, schedule: Schedule, groups: Roles | None = None) -> int:
@@ -118,6 +119,7 @@ def usage(nest: Nest, schedule: Schedule, device: Device, groups: Roles | None =
         blocks=blocks,
         units=device.units,
         launch_s=LAUNCH_S,
+        overlap=OVERLAP,
     )
 
 
