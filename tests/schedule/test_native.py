@@ -24,7 +24,9 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        self.seen.append((aten.reshape.default if op is aten.view.default else op, args, kwargs or {}, result))
+        call = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs or {}, result))  # some change later
+        if op.namespace == "aten":
+            self.seen.append((aten.reshape.default if op is aten.view.default else op, *call))
         return result
 
 
@@ -78,7 +80,7 @@ UNARY = [
     lambda x: (x.exp(), x.log(), x.tanh(), x.sigmoid(), x.sqrt(), x.rsqrt(), x.log1p(), x.expm1()),
     lambda x: (x.sin(), x.cos(), *(x**p for p in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.7)), 2**x),
     lambda x: [f(x) for f in (functional.hardtanh, functional.leaky_relu, functional.softplus, functional.elu)],
-    lambda x: (functional.silu(x), functional.gelu(x.clamp(-1e4, 1e4), approximate="tanh"), 1 - x, x // 0.1),
+    lambda x: (functional.silu(x), functional.gelu(x.clamp(-1e4, 1e4), approximate="tanh"), 1 - x, x.detach() // 0.1),
 ]
 
 
@@ -153,7 +155,7 @@ def test_reductions_with_ties_nan_and_infinity(function, dim):
 
 def test_whole_reductions_and_a_variance_with_a_large_mean():
     check(lambda x: (x.sum(), x.mean((0, 2)), x.max(), x.min(), x.argmax(), x.norm(), x.all()), torch.randn(3, 5, 7).transpose(0, 2))
-    check(lambda x: (x.sum(), x.max(0), x.softmax(0), x.argmax()), torch.tensor(2.0))
+    check(lambda x: (x.sum(), x.detach().max(0), x.softmax(0), x.argmax()), torch.tensor(2.0))
     check(lambda x: x.detach().var(), 1e4 + torch.randn(300), tolerance=1e-3)
 
 
@@ -218,8 +220,9 @@ def test_an_index_out_of_range_raises_what_torch_raises(function, bad):
     x, index = torch.ones(4, 4), torch.tensor([0, 1, 2])
     with Calls() as calls:
         function(x, index)
-    native, given, _ = lowered(calls.seen)
+    native, given, _ = lowered(calls.seen[-1:])
     index[1] = bad
+    next(each for each in given if each.dtype == torch.int64).view(-1)[1] = bad
     with pytest.raises((IndexError, RuntimeError)) as torchs:
         function(x, index)
     with pytest.raises(torchs.type, match=f"index {bad} is out of range"):

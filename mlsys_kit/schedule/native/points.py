@@ -19,6 +19,7 @@ _ON_INTEGERS = {"div": "sdiv", "fmod": "srem"} | {
     name: name for name in ("add", "sub", "mul", "and", "or", "xor")
 }
 _ON_BOOLEANS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+_LONG_CHAINS = ("exp", "log", "tanh", "sigmoid", "sin", "cos")
 _EXTREMES = {"maximum": "smax", "minimum": "smin"}
 
 Place = Callable[[Buffer], str]  # the pointer to a buffer that has no base
@@ -131,9 +132,8 @@ class Point:
             return build.do(f"store {kind} {value}, ptr {pointer}, align 1")
         for lane in range(self.lanes):
             one = build.emit(f"extractelement {kind} {value}, i32 {lane}")
-            build.do(
-                f"store {kind.scalar} {one}, ptr {build.offset(kind.scalar, pointer, lane * view.strides[-1])}"
-            )
+            place = build.offset(kind.scalar, pointer, lane * view.strides[-1])
+            build.do(f"store {kind.scalar} {one}, ptr {place}")
 
     def _combine_lanes(self, combine: str, target: View, value: str) -> None:
         """The lanes are integers or booleans, and all go to one element."""
@@ -195,7 +195,7 @@ def emit(builder: Builder, place: Place, stop: Stop, group: ir.Fused, width: int
     outside, shape = Point(builder, place, {}), group.parts[0].target.shape
     if not shape:
         return outside.run(group, stop)
-    nodes = ir.walk(*(each for part in group.parts for each in (part.target, *part.operands)))
+    nodes = list(ir.walk(*(each for part in group.parts for each in (part.target, *part.operands))))
     views = list(dict.fromkeys(node for node in nodes if isinstance(node, View) and node.shape))
     stored = {*memory.writes(group)}
     in_registers = {ir.POSITIONS, *(part.target.buffer for part in group.unstored)} - stored
@@ -205,6 +205,9 @@ def emit(builder: Builder, place: Place, stop: Stop, group: ir.Fused, width: int
     scattered = any(index.strides[-1:] not in ((), (0,)) for view in views for index, _ in view.lookups)
     if scattered or group.parts[0].failure:
         width = 1
+    elif any(isinstance(node, ir.Apply) and node.function in _LONG_CHAINS for node in nodes):
+        # Several vectors at a time, so that each fills the waits of the others.
+        width = width * 16 // max(node.dtype.itemsize for node in nodes if node.dtype.is_floating_point)
 
     def run(position: dict[int, Any], lanes: int) -> None:
         point = Point(builder, place, position, lanes)

@@ -103,7 +103,7 @@ def _elu(x: Expr, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Expr:
 
 def _elu_backward(g: Expr, alpha: Expr, scale: Expr, input_scale: Expr, is_result: Constant, x: Expr) -> Expr:
     below = x + alpha * scale if is_result.value else alpha * scale * apply("exp", x * input_scale)
-    return g * where(x <= 0, below * input_scale, scale)
+    return g * where(x > 0, scale, below * input_scale)
 
 
 def _silu_backward(g: Expr, x: Expr) -> Expr:
@@ -151,7 +151,7 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "tanh_backward": lambda g, y: g * (1 - y * y),
     "sigmoid_backward": lambda g, y: g * (1 - y) * y,
     "hardtanh": lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
-    "hardtanh_backward": lambda g, x, low, high: where((x <= low) | (x >= high), 0, g),
+    "hardtanh_backward": lambda g, x, low, high: where((x > low) & (x < high), g, 0),
     "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
     "leaky_relu_backward": lambda g, x, slope, _is_result: where(x > 0, g, g * slope),
     "softplus": _softplus,

@@ -16,6 +16,7 @@ from mlsys_kit.schedule.native.writer import Type, dtype_of
 from mlsys_kit.schedule.nest import Layout
 
 _CPU = torch.device("cpu")
+_empty = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's; torch.empty_strided takes twice as long
 
 
 class _Slots(array):
@@ -83,13 +84,14 @@ class Native:
         for given, (kind, shape, dtype, strides) in zip(inputs, self.inputs, strict=True):
             if kind == "tensor":
                 fits = given is not None and given.dtype is dtype and given.shape == shape and given.is_cpu
-                if not (fits and given.stride() == strides and not given.is_neg() and given.data_ptr()):
-                    held.append(given := _laid_out(given, shape, dtype, strides))
-                words.append(given.data_ptr())
+                address = fits and given.stride() == strides and not given.is_neg() and given.data_ptr()
+                if not address:
+                    held.append(_laid_out(given, shape, dtype, strides))
+                words.append(address or held[-1].data_ptr())
             else:
                 words.append(0 if given is None else given.address if kind == "stack" else given)
         results: list[Any] = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=_CPU) if kind == "tensor" else None
+            _empty(shape, strides, dtype) if kind == "tensor" else None
             for kind, shape, dtype, strides in self.outputs
         ]
         words += [0 if result is None else result.data_ptr() for result in results]
