@@ -119,7 +119,7 @@ def _walk(
     A pipeline's walk follows the softened loads at `sharpness` 0, and the true objective at 1.
     """
     count, devices = units.work_ms.shape
-    where = np.zeros(len(units.of_op), np.int32)
+    where = np.zeros(len(units.of_op), np.uint8)
     load_ms, held_bytes = np.zeros(devices), np.zeros(devices)
     inside = np.zeros((len(units.net_ms), devices), np.int32)  # how many of a net's units a device has
     moved, target = np.zeros(count, np.int32), np.zeros(count, np.int32)

@@ -70,6 +70,11 @@ class Problem:
     def tables(self) -> Tables:
         return tabulate(self)
 
+    @functools.cached_property
+    def running_order(self) -> tuple[str, ...]:
+        """The ops' names, as `tables` numbers them."""
+        return tuple(self.ops[index].name for index in self.tables.listed)
+
     @property
     def is_real(self) -> bool:
         """Whether placements can be run and timed here."""

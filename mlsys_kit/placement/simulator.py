@@ -194,7 +194,7 @@ def _score_rows(t: Tables, batch: np.ndarray, trace: Trace, tight: bool) -> np.n
 
 def score_batch(t: Tables, batch: np.ndarray) -> Scores:
     """Simulates the placements `batch[placement, op]`."""
-    return Scores(*_score_rows(t, np.ascontiguousarray(batch, np.int32), blank_trace(t), memory_is_tight(t)))
+    return Scores(*_score_rows(t, np.ascontiguousarray(batch, np.uint8), blank_trace(t), memory_is_tight(t)))
 
 
 def memory_is_tight(t: Tables) -> bool:
@@ -205,15 +205,17 @@ def memory_is_tight(t: Tables) -> bool:
 
 def encode(problem: Problem, devices: Mapping[str, str]) -> np.ndarray:
     """`where`, from {op name: device name}, with every mistake named."""
-    t, index = problem.tables, {name: number for number, name in enumerate(problem.cluster.names)}
-    names = [problem.ops[listed].name for listed in t.listed.tolist()]
-    if unknown := devices.keys() - set(names):
-        raise ValueError(f"The problem has no op called {unknown.pop()!r}.")
-    if len(devices) < len(names):
-        raise ValueError(f"Op {next(name for name in names if name not in devices)!r} has no device.")
-    for device in set(devices.values()):
-        problem.cluster.index(device)
-    where = np.array([index[devices[name]] for name in names], np.int32)
+    t, names = problem.tables, problem.running_order
+    index = {name: number for number, name in enumerate(problem.cluster.names)}
+    try:
+        where = np.frombuffer(bytearray([index[devices[name]] for name in names]), np.uint8)
+    except KeyError:
+        name = next(name for name in names if devices.get(name) not in index)
+        if name in devices:
+            problem.cluster.index(devices[name])
+        raise ValueError(f"Op {name!r} has no device.") from None
+    if len(devices) > len(names):
+        raise ValueError(f"The problem has no op called {min(devices.keys() - set(names), key=str)!r}.")
     if (split := where != where[t.colocated]).any():
         op = split.argmax()
         raise ValueError(f"Ops {names[t.colocated[op]]!r} and {names[op]!r} must share a device.")

@@ -12,7 +12,7 @@ import numpy as np
 if TYPE_CHECKING:
     from mlsys_kit.placement.problem import Op, Problem
 
-MAX_DEVICES = 256
+MAX_DEVICES = 256  # a device's number is one byte
 
 
 class Tables(NamedTuple):
@@ -114,7 +114,7 @@ def flatten(rows: Sequence[Iterable[int]]) -> tuple[np.ndarray, np.ndarray]:
     """Ragged rows as (at, items): row i is `items[at[i] : at[i + 1]]`."""
     lists = [list(row) for row in rows]
     at = np.cumsum([0, *map(len, lists)]).astype(np.int32)
-    return at, np.fromiter(itertools.chain.from_iterable(lists), np.int32)
+    return at, np.fromiter(itertools.chain.from_iterable(lists), np.uint32)  # no check for negative indices
 
 
 def _running_order(problem: "Problem") -> list[int]:

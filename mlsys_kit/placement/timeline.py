@@ -46,7 +46,7 @@ def simulate(problem: Problem, devices: Mapping[str, str]) -> "pd.DataFrame":
 
     t, where, trace = problem.tables, encode(problem, devices), blank_trace(problem.tables)
     step_ms(t, where, trace)
-    names, places = [problem.ops[index].name for index in t.listed], problem.cluster.names
+    names, places = problem.running_order, problem.cluster.names
     rows: list[tuple[Any, ...]] = []
     causes: list[list[int]] = []  # for each row, the rows that it may have waited for
     latest: dict[int | tuple[int, int], int] = {}  # the last row on each device and on each link

@@ -210,7 +210,7 @@ explorers.training(nmt)
 
 # %%
 full = nmt if QUICK else step_graphs.described("NMT-2")
-learned = placement.search(full, "rl", evaluations=500 if QUICK else 50_000, progress=False)
+learned = placement.search(full, "rl", evaluations=500 if QUICK else 20_000, progress=False)
 print(f"expert: {placement.evaluate(full, full.expert):.1f} ms, learned: {learned.cost_ms:.1f} ms")
 views.modules(full, learned.devices)
 
@@ -224,9 +224,10 @@ views.modules(full, learned.devices)
 views.learning(experiments.learning(QUICK))
 
 # %% [markdown]
-# Learning beats both random search and its own warm start by far. But annealing, which has no network at all,
-# does as well or better for the same number of tries, and each try is cheaper. That is why `method="auto"`
-# runs the classic methods and then anneals.
+# Plain REINFORCE settles on a poor placement early. The tuned recipe beats random search and its own warm
+# start by far. But look at the ablation: regrouping around the best draw, with *no gradient*, gets most of
+# that gain. And annealing, with no network at all, gets further on fewer tries. That is why `method="auto"`
+# runs the classic methods and then anneals. Always give a learned method a strong simple rival.
 #
 # ## Change the machine
 #

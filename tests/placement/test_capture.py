@@ -1,4 +1,6 @@
 import copy
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,7 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from mlsys_kit import placement
-from mlsys_kit.placement import DoesNotFit, Roofline, gpus
+from mlsys_kit.placement import Cluster, Device, DoesNotFit, Link, Problem, Roofline, gpus
+from mlsys_kit.placement.calibration import calibrated
 from mlsys_kit.workloads.translation import NMT, Transformer
 from mlsys_kit.workloads.vision import Inception, ResNet
 
@@ -98,3 +101,19 @@ def test_bad_arguments():
         placement.capture(model, (x,), devices=["cpu", "cpu:0"])
     with pytest.raises(ValueError, match="module 'decoder'"):
         placement.capture(model, (x,), devices=gpus(1), expert={"": "gpu:0", "decoder": "gpu:0"})
+
+
+def test_calibration_recovers_the_machines_speed_and_the_links_overhead(random_problem):
+    def machine(slowdown, overhead_ms):
+        devices = tuple(Device(name, "fast") for name in "ab")
+        wire = Link(10.0, overhead_ms=overhead_ms)
+        problem = random_problem(0, ops=30, training=False)
+        ops = (replace(op, forward_ms={"fast": slowdown * op.forward_ms["fast"]}) for op in problem.ops)
+        cluster = Cluster(devices, links={"a": {"b": wire}, "b": {"a": wire}})
+        return Problem(tuple(replace(op, backward_ms={"fast": 0}) for op in ops), problem.edges, cluster)
+
+    truth = machine(slowdown=1.5, overhead_ms=0.06)
+    clock = SimpleNamespace(times_ms=lambda rivals: [placement.evaluate(truth, p.devices) for p in rivals])
+    fitted = calibrated(replace(machine(slowdown=1, overhead_ms=0.01), stopwatch=clock))
+    assert fitted.ops[5].forward_ms == pytest.approx(truth.ops[5].forward_ms)
+    assert fitted.cluster.between("b", "a").overhead_ms == pytest.approx(0.06, abs=0.0011)
