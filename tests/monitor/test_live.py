@@ -129,7 +129,7 @@ def test_a_stop_takes_everything_off_and_many_cycles_do_not_grow():
         return state(), len(gc.get_objects())
 
     before, (_, objects) = state(), cycles(5)
-    after, objects_later = cycles(200)
+    after, objects_later = cycles(1000)
     assert after == before
     assert objects_later - objects < 100
 
