@@ -213,10 +213,8 @@ def against_torch(chosen: Mapping[str, Operator], device: str = "cpu", repeats: 
     for name, operator in chosen.items():
         inputs = operator.inputs(device)
         kernel = schedule.tune(operator.op, *inputs, use_cache=False)
-        calls = {
-            way: functools.partial(run, *inputs)
-            for way, run in {"ours": kernel, **operator.torch_ways}.items()
-        }
+        ways: dict[str, operators.Way] = {"ours": kernel, **operator.torch_ways}
+        calls = {way: functools.partial(run, *inputs) for way, run in ways.items()}
         ours = calls["ours"]()
         for way in operator.torch_ways:
             torch.testing.assert_close(ours, calls[way](), rtol=1e-2, atol=1e-2)

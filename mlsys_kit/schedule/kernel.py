@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+def _is_tracked(tensor: torch.Tensor) -> bool:
+    """By autograd, in either direction."""
+    return (tensor.requires_grad and torch.is_grad_enabled()) or unpack_dual(tensor).tangent is not None
+
+
 class Kernel:
     """Call it on tensors. Inputs of another shape, stride, type or device get the model's first pick."""
 
@@ -28,22 +33,30 @@ class Kernel:
         self.time_s: float | None = None  # of a call, and of the same in torch, where there is a way to time
         self.torch_s: float | None = None
         self._runners = Runners(self.op)
-        self._runners.tuned[signature(tensors)] = Runner(program, tensors[0].device)
+        self._runner = self._runners.tuned[signature(tensors)] = Runner(program, tensors[0].device)
+        self._signature = list(signature(tensors))
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         """A tensor, or a tuple if the operator has several outputs."""
-        differentiate = False
-        for tensor in tensors:
-            if type(tensor) not in PLAIN or tensor.layout is not torch.strided:
+        if self._is_as_tuned(tensors):
+            results = self._runner(tensors)
+        else:
+            if not all(type(tensor) in PLAIN and tensor.layout is torch.strided for tensor in tensors):
                 require_memory(self.op, tensors)
-            if (tensor.requires_grad and torch.is_grad_enabled()) or unpack_dual(tensor).tangent is not None:
-                differentiate = True
-        results = (
-            torch_op.Differentiable.apply(self._runners, *tensors)
-            if differentiate
-            else self._runners(*tensors)
-        )
+            tracked = any(map(_is_tracked, tensors))
+            results = (
+                torch_op.Differentiable.apply(self._runners, *tensors) if tracked else self._runners(*tensors)
+            )
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _is_as_tuned(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """The usual case, in one loop, since a small kernel takes less time than these checks."""
+        found = []
+        for t in tensors:
+            if type(t) not in PLAIN or t.layout is not torch.strided or t.is_neg() or _is_tracked(t):
+                return False
+            found.append((t.shape, t.stride(), t.dtype, t.device))
+        return found == self._signature
 
     @property
     def source(self) -> str:

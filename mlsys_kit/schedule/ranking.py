@@ -75,7 +75,7 @@ def picking_order(schedules: Sequence[Schedule], predicted_s: Sequence[float]) -
     close = {
         n: set(schedules[n].choices().items()) for n in order if predicted_s[n] < 1.3 * predicted_s[order[0]]
     }
-    handicaps, picks = dict.fromkeys(close, 1.0), {}
+    handicaps, picks = dict.fromkeys(close, 1.0), dict[int, float]()
     while handicaps and len(picks) < VARIED_PICKS:
         pick = min(handicaps, key=lambda number: predicted_s[number] * handicaps[number])
         picks[pick] = handicaps.pop(pick)

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -27,17 +27,30 @@ class Runner:
         place = {name: number for number, name in enumerate([*self.op.inputs, *program.buffers])}
         self.allocations = [allocator(layout, device) for layout in program.buffers.values()]
         self.calls = [
-            (run, [place[name] for name in names]) for step in program.steps for run, names in step.built
+            (run, _picker([place[name] for name in names]))
+            for step in program.steps
+            for run, names in step.built
         ]
-        self.outputs = [place[name] for name in self.op.outputs]
+        self.outputs = _picker([place[name] for name in self.op.outputs])
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if self.op.lookups:
             self.op.check_lookups(dict(zip(self.op.inputs, inputs, strict=True)), self.shapes)
-        tensors = [*inputs, *map(operator.call, self.allocations)]
-        for run, places in self.calls:
-            run(*map(tensors.__getitem__, places))
-        return [tensors[place] for place in self.outputs]
+        tensors = list(inputs)
+        for allocate in self.allocations:
+            tensors.append(allocate())
+        for run, arguments in self.calls:
+            run(*arguments(tensors))
+        return self.outputs(tensors)
+
+
+def _picker(places: list[int]) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+    """Those items of a list, without a loop in Python."""
+    return (
+        operator.itemgetter(*places)
+        if len(places) > 1
+        else operator.itemgetter(slice(places[0], places[0] + 1))
+    )
 
 
 def require_memory(op: Op, tensors: Sequence[torch.Tensor]) -> None:
@@ -81,4 +94,4 @@ class Runners:
             if len(self.others) >= MAX_LAYOUTS:
                 self.others.clear()
             runner = self.others[key] = Runner(program, tensors[0].device)
-        return runner(tensors)
+        return list(runner(tensors))

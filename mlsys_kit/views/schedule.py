@@ -138,10 +138,16 @@ def progress(curves: pd.DataFrame) -> Chart:
     figure, panels = _panel_each(curves)
     for panel, rows in panels:
         for (method, seed), run in reversed(list(rows.groupby(["method", "seed"], sort=False))):
-            style = {"linewidth": 2.5} if method == "model" else {"linewidth": 1, "alpha": 0.6}
+            width, alpha = (2.5, 1.0) if method == "model" else (1.0, 0.6)
             label, colour = None if seed else method, _METHOD_COLOURS[str(method)]
             panel.step(
-                run["search_s"], 100 * run["share_of_best"], where="post", c=colour, label=label, **style
+                run["search_s"],
+                100 * run["share_of_best"],
+                where="post",
+                c=colour,
+                label=label,
+                lw=width,
+                alpha=alpha,
             )
         panel.axhline(95, color="#555555", linestyle=":", linewidth=1)
         _logarithmic(panel, "x", (1,))

@@ -203,3 +203,16 @@ def test_a_screened_max_or_min_still_passes_nan_on(reduction, term):
         x[-1, k], y[k, -1] = first, second
         terms = eval(term.format(a="x[:, :, None]", b="y"))
         close(kernel(x, y), getattr(terms, f"a{reduction}")(1))
+
+
+def test_a_large_result_keeps_its_memory_while_any_view_of_it_lives():
+    x = torch.ones(1031, 1031)
+    kernel = schedule.tune(schedule.define("Y[i, j] = 2 * X[i, j]"), x, top_k=1)
+    views = kernel(x)[5], kernel(x).numpy()[5], kernel(x).untyped_storage()
+    address = kernel(-x).data_ptr()
+    assert kernel(-x).data_ptr() == address
+    assert [views[0][0], views[1][0], torch.empty(0).set_(views[2])[0]] == [2, 2, 2]
+    with torch.inference_mode():
+        kernel(x)
+    kernel(x.requires_grad_()).mul_(3).sum().backward()
+    assert x.grad.unique().tolist() == [6]

@@ -99,7 +99,9 @@ balance = Exercise(
 )
 
 
-def _resident(rows: int, columns: int, depth: int, warps: int, spare: int = 24, value_bytes: int = 4) -> int:
+def _resident(
+    rows: int, columns: int, depth: int, warps: int, *, spare: int = 24, value_bytes: int = 4
+) -> int:
     registers, shared_bytes = rows * columns + spare * 32 * warps, 2 * (rows + columns) * depth * value_bytes
     return min(64 // warps, 65536 // registers, 163 * 1024 // shared_bytes)
 

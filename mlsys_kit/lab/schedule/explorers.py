@@ -14,12 +14,13 @@ from mlsys_kit.lab.explorer import Explorer, Progress, choice, slider
 from mlsys_kit.schedule import Schedule, lowering, ranking
 from mlsys_kit.schedule.nest import Nest
 from mlsys_kit.views import schedule as views
+from mlsys_kit.workloads.operators import Way
 
 PRODUCT = schedule.define("C[m, n] = sum(A[m, k] * B[k, n])")
 SIZES = M, N, K = 1000, 900, 512
 _SHAPES = (M, K), (K, N)
 _MOST_ATTEMPTS = 6
-_PRESET_OPERATORS = {
+_PRESET_OPERATORS: dict[str, tuple[str, list[tuple[int, ...]]]] = {
     "product": (PRODUCT.text, [(4096, 4096), (4096, 4096)]),
     "long dot products": ("Y[n] = sum(A[n, k] * B[n, k])", [(4, 2**22), (4, 2**22)]),
     "min-plus": ("C[m, n] = min(A[m, k] + B[k, n])", [(1024, 1024), (1024, 1024)]),
@@ -92,7 +93,7 @@ def build(sliders: Explorer, device: str) -> Explorer:
         if len(kernels) > _MOST_ATTEMPTS:
             del kernels[list(kernels)[1]]
         progress(0.5)
-        ways = {"torch.mm": torch.mm, **kernels}
+        ways: dict[str, Way] = {"torch.mm": torch.mm, **kernels}
         times = timing.compare(
             {label: functools.partial(way, *inputs) for label, way in ways.items()}, device
         )

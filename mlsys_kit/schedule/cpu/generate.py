@@ -15,7 +15,7 @@ import contextlib
 import ctypes
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -123,8 +123,8 @@ class _Blocks:
 
     def emit(self) -> None:
         build, nest = self.builder, self.nest
-        for number, name in enumerate(nest.tensors):
-            self.bases[name] = build.emit(f"load ptr, ptr {build.offset('ptr', '%tensors', number)}")
+        for place, name in enumerate(nest.tensors):
+            self.bases[name] = build.emit(f"load ptr, ptr {build.offset('ptr', '%tensors', place)}")
         memory = self._allocate() if self.scratch_sizes else None
         self.pointers = dict(self.bases)
         # Some cores have adders apart from their multipliers. Combining keeps the adders busy, so terms are
@@ -282,7 +282,7 @@ class _Blocks:
                 update(build.linear((origin, 1), (size - left_over, 1)), left_over)
 
     def _update(
-        self, reduction: Reduce, position: dict[str, Int], totals: list[str], cells: list[tuple[Box, int]]
+        self, reduction: Reduce, position: dict[str, Int], totals: list[str], cells: Sequence[tuple[Box, int]]
     ) -> None:
         values = Values(self.builder, self.pointers, position, self.schedule.vector, self.kind)
         body = reduction.body
