@@ -19,6 +19,7 @@ from mlsys_kit.hardware.files import shipped, write_atomically
 from mlsys_kit.lab.sources import CHECK_LINE, sources
 
 _SOLUTION = re.compile(r"^( *)# BEGIN SOLUTION\n(.*?)\n *# END SOLUTION$", re.MULTILINE | re.DOTALL)
+_WIDGET = "application/vnd.jupyter.widget-view+json"
 _KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 
 
@@ -49,8 +50,10 @@ def execute(lab: NotebookNode) -> NotebookNode:
         client = NotebookClient(lab, timeout=600, store_widget_state=False, record_timing=False)
         client.execute(cwd=folder)
     for cell in lab.cells:
-        for output in cell.get("outputs", []):
-            output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+        views = [output.get("data", {}).pop(_WIDGET, None) for output in cell.get("outputs", [])]
+        if any(views):
+            note = {"text/markdown": "*A still picture. Run this cell to get its controls.*"}
+            cell.outputs.append(nbformat.v4.new_output("display_data", note))
     return lab
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import html
+import itertools
 import random
 import re
 import reprlib
@@ -75,8 +76,7 @@ class Exercise:
 
     def check(self, answer: Answer, seed: int = 0) -> Verdict:
         """Never raises for a wrong answer, so Run All passes on an untouched lab."""
-        rng = random.Random(seed)
-        cases = [self.inputs(rng) for _ in range(self.trials)]
+        cases = self._cases(random.Random(seed))
         results = []
         for case in cases:
             try:
@@ -92,7 +92,17 @@ class Exercise:
                 found = f"On {_arguments(case)} it gave {_show(got)}, not {_show(expected)}."
                 causes = ["Is a `return` missing?"] if got is None else self._diagnose(cases, results)
                 return Verdict("failed", "\n".join([found, *causes]), self.hints)
-        return Verdict("passed", f"Right on all {self.trials} inputs.")
+        return Verdict("passed", f"Right on all {len(cases)} inputs.")
+
+    def _cases(self, rng: random.Random) -> list[tuple[Any, ...]]:
+        """`trials` inputs, and one more for each known mistake that would get past them by luck."""
+        cases = [self.inputs(rng) for _ in range(self.trials)]
+        for mistake in self.mistakes.values():
+            for case in itertools.chain(cases, (self.inputs(rng) for _ in range(20 * self.trials))):
+                if not same(self.run(mistake, *copy.deepcopy(case)), self.expected(*copy.deepcopy(case))):
+                    cases += [] if any(case is known for known in cases) else [case]
+                    break
+        return cases
 
     def _diagnose(self, cases: list[tuple[Any, ...]], results: list[Any]) -> list[str]:
         """The explanations of the known mistakes that behave just as the student's answer does."""

@@ -28,7 +28,8 @@ def find(folder: Path) -> list[Path]:
 def code_cells(path: Path) -> list[str]:
     """From a notebook, or from one exported as a script. A ValueError says why a file is neither."""
     content = _content(path)
-    cells = _script_cells(content) if ".py" in path.suffixes else _notebook_cells(content)
+    is_script = path.name.lower().removesuffix(".gz").removesuffix(".txt").endswith(".py")
+    cells = _script_cells(content) if is_script else _notebook_cells(content)
     if sum(map(len, cells)) > MAX_CODE_CHARACTERS:
         raise ValueError(f"It has over {MAX_CODE_CHARACTERS:,} characters of code.")
     return cells

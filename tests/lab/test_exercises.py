@@ -69,6 +69,11 @@ def test_a_seed_fixes_the_inputs():
     assert inputs(1) == inputs(1) != inputs(2)
 
 
+def test_no_seed_is_lucky_for_a_known_mistake():
+    rare = Exercise(lambda rng: (rng.randint(-1, 8),), abs, [], {"Mind the sign.": int}, trials=5)
+    assert {rare.check(int, seed).status for seed in range(30)} == {"failed"}
+
+
 def test_hints_unfold_one_at_a_time_and_text_stays_text():
     page = total.check(lambda _: "<script>")._repr_html_()
     assert "<script>" not in page

@@ -201,7 +201,7 @@ def test_files_as_people_save_them_read_alike(tmp_path):
         "notepad.ipynb.txt": text.encode("utf-16"),
         "Lab 4 (1).IPYNB": joined.encode(),
         "packed.ipynb.gz": gzip.compress(text.encode()),
-        "exported.py": "\r\n# In[ ]:\r\n".join(code).encode("utf-8-sig"),
+        "exported.PY": "\r\n# In[ ]:\r\n".join(code).encode("utf-8-sig"),
     }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
