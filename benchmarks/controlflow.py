@@ -1,6 +1,7 @@
 """Loops in eager torch, torch.compile, JAX and our executors: `python -m benchmarks.controlflow small large`.
 
-A training step is a call and the gradients for one cotangent of its first result. On a GPU, pass `--device cuda`.
+A training step is a call and the gradients for one cotangent of its first result.
+On a GPU, pass `--device cuda`.
 """
 
 import argparse
@@ -95,7 +96,10 @@ def contender(who, name, work, seed, device):
     function = cf.function(work.function, executor="dataflow" if who == "tokens" else "auto")
     step = step_of(function, work, seed)
     if who == "generated":  # the choice is made at the first call
-        with mock.patch.object(cpu, "compiled", cpu.GeneratedCode), mock.patch.object(executors, "obstacle", lambda *_: "asked"):
+        with (
+            mock.patch.object(cpu, "compiled", cpu.GeneratedCode),
+            mock.patch.object(executors, "obstacle", lambda *_: "asked"),
+        ):
             step()
     step.explain = function.explain
     return step
@@ -114,7 +118,12 @@ def measure(size, name, training, options):
     expected = step_of(work.function, work, seed)()
     steps, rows = {}, {}
     for who in options.who:
-        row = rows[who] = {"size": size, "loop": name, "pass": "training" if training else "forward", "who": who}
+        row = rows[who] = {
+            "size": size,
+            "loop": name,
+            "pass": "training" if training else "forward",
+            "who": who,
+        }
         start_s = time.perf_counter()
         try:
             step = contender(who, name, work, seed, options.device)
@@ -132,7 +141,10 @@ def measure(size, name, training, options):
             row["path"] = step.explain().path
         steps[who] = step
     measured = timing.compare(steps, options.device, warmup=2, repeats=options.repeats, sample_s=0.01)
-    return [row | ({"time_us": measured[who].median_s * 1e6} if who in measured else {}) for who, row in rows.items()]
+    return [
+        row | ({"time_us": measured[who].median_s * 1e6} if who in measured else {})
+        for who, row in rows.items()
+    ]
 
 
 def show(table):
@@ -143,12 +155,16 @@ def show(table):
             ours = part[part["who"] == "ours"].set_index("loop")
             peers = [who for who in PEERS if who in times]
             ratios = times[peers].assign(best=times[peers].min(axis=1)).div(times["ours"], axis=0)
-            ratios.loc["geometric mean"] = ratios.agg(lambda column: statistics.geometric_mean(column.dropna()))
+            ratios.loc["geometric mean"] = ratios.agg(
+                lambda column: statistics.geometric_mean(column.dropna())
+            )
             shown = pd.concat([shown, ratios.round(2).add_suffix("/ours"), ours["path"]], axis=1)
         print(f"\n== {size}, {which}: microseconds for a call\n{shown.to_string(na_rep='')}")
     first = table.pivot_table("first_call_s", ["size", "loop"], ["pass", "who"], sort=False)
     print(f"\n== seconds for the first call\n{first.round(2).to_string()}")
-    print(f"\n== largest difference from eager\n{table.groupby('who', sort=False)['error'].max().to_string()}")
+    print(
+        f"\n== largest difference from eager\n{table.groupby('who', sort=False)['error'].max().to_string()}"
+    )
     if "note" in table:
         print(table.dropna(subset="note")[["size", "loop", "pass", "who", "note"]].to_string(index=False))
 

@@ -100,7 +100,9 @@ def ode(loop, parameters, y, end):
 
 def experts(_loop, parameters, groups):
     def expert(at):
-        return lambda x: linear(jax.nn.relu(linear(x, *parameters[at : at + 2])), *parameters[at + 2 : at + 4])
+        return lambda x: linear(
+            jax.nn.relu(linear(x, *parameters[at : at + 2])), *parameters[at + 2 : at + 4]
+        )
 
     def route(x):
         weights = jax.nn.softmax(linear(x.mean(0), *parameters[:2]))
@@ -137,7 +139,9 @@ def step_of(name, work, seed, device):
         return [function(while_loop, parameters, *arrays, *numbers)]
 
     def train(parameters, arrays, seed):
-        result, pull_back = jax.vjp(lambda parameters: function(scan, parameters, *arrays, *numbers), parameters)
+        result, pull_back = jax.vjp(
+            lambda parameters: function(scan, parameters, *arrays, *numbers), parameters
+        )
         return [result, *pull_back(seed)[0]]
 
     if seed is not None:

@@ -60,8 +60,16 @@ def decoder(model, h):
         return t + 1, token, h, score + best * running, tokens.index_copy(0, t[None], token[None])
 
     start, bias = torch.full((len(h),), model.START, device=h.device), model.head.bias
-    state = counter(h), start, tied(h, bias), tied(h.new_zeros(len(h)), bias), start.new_zeros(model.max_length, len(h))
-    return torch.while_loop(lambda t, token, *_: (t < model.max_length) & (token != model.END).any(), step, state)[3:]
+    state = (
+        counter(h),
+        start,
+        tied(h, bias),
+        tied(h.new_zeros(len(h)), bias),
+        start.new_zeros(model.max_length, len(h)),
+    )
+    return torch.while_loop(
+        lambda t, token, *_: (t < model.max_length) & (token != model.END).any(), step, state
+    )[3:]
 
 
 def conjugate_gradient(_work, a, b):

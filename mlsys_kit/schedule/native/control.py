@@ -10,6 +10,7 @@ from dataclasses import replace
 from mlsys_kit.schedule.cpu.builder import Builder, Int
 from mlsys_kit.schedule.native import costs, ir, memory, points
 from mlsys_kit.schedule.native.ir import Block, Buffer
+from mlsys_kit.schedule.native.loops import Loops
 from mlsys_kit.schedule.native.statements import Statements
 from mlsys_kit.schedule.native.writer import ALIGNMENT_BYTES, aligned
 
@@ -28,6 +29,7 @@ class Control(Builder):
         self.statements, self.failures = Statements(), [_OUT_OF_MEMORY]
         self._starts, self._arena_bytes = memory.place(program, arguments)
         self._places, self._frame = {ir.SLOTS: "%slots"}, list[str]()
+        self._shares: list[str] = []  # the functions that threads run
         self._status, self._fuel, self._chunk_bytes = (self._variable() for _ in range(3))
         self._set(self._status, 0)
         self._set(self._fuel, CHECK_SIGNALS_EVERY_NS)
@@ -47,13 +49,13 @@ class Control(Builder):
     def source(self) -> str:
         frame = [*self._frame, f"  %arena_bytes = add i64 {self._arena_bytes}, {ALIGNMENT_BYTES}"]
         lines = ["define i64 @run(ptr %slots) nounwind {", self.lines[0], *frame, *self.lines[1:], "}"]
-        return self.statements.source("\n".join(lines), self.declarations)
+        return self.statements.source("\n".join([*self._shares, *lines]), self.declarations)
 
     def _emit_block(self, block: Block) -> None:
         for each in block:
             match each:
                 case ir.Fused():
-                    points.emit(self, self._place, self._stop, each, self.statements.device.vector_bytes // 4)
+                    self._assign(each)
                 case ir.Reduce():
                     self._reduce(each)
                 case ir.Allocate():
@@ -62,6 +64,26 @@ class Control(Builder):
                     self._branch(each)
                 case ir.Loop():
                     self._loop(each)
+
+    def _assign(self, group: ir.Fused) -> None:
+        outside = points.Point(self, self._place, {})
+        if not group.parts[0].target.shape:
+            return outside.run(group, self._stop)
+        loops = Loops(group, self.statements.device.vector_bytes)
+        starts = loops.starts(outside)
+        if not (costs.uses_threads(group) and loops.steps > 1):
+            return loops.emit(self, self._place, self._stop, starts, 0, loops.steps)
+        table, work, name = self._variable(len(starts)), Builder(), f"@share{len(self._shares)}"
+        for number, (view, start) in enumerate(starts.items()):
+            self.do(f"store ptr {start}, ptr {self.offset('ptr', table, number)}")
+            starts[view] = work.emit(f"load ptr, ptr {work.offset('ptr', '%starts', number)}")
+        loops.emit(work, self._place, self._stop, starts, "%begin", "%end")
+        heading = f"define internal void {name}(i64 %begin, i64 %end, ptr %starts) nounwind {{"
+        self._shares.append("\n".join([heading, *work.lines, "  ret void", "}"]))
+        self.declarations |= work.declarations
+        self.call(
+            "i32", "parallel_for", ("i64", 0), ("i64", loops.steps), ("i64", 1), ("ptr", name), ("ptr", table)
+        )
 
     def _reduce(self, reduction: ir.Reduce) -> None:
         target = reduction.target
@@ -162,8 +184,8 @@ class Control(Builder):
     def _holds(self, predicate: ir.View) -> str:
         return points.Point(self, self._place, {}).scalar(predicate)
 
-    def _variable(self) -> str:
-        self._frame.append(f"  %cell{len(self._frame)} = alloca i64")
+    def _variable(self, words: int = 1) -> str:
+        self._frame.append(f"  %cell{len(self._frame)} = alloca i64, i64 {words}")
         return f"%cell{len(self._frame) - 1}"
 
     def _slot(self, number: int) -> str:

@@ -6,7 +6,9 @@ from mlsys_kit.schedule.native import ir
 from mlsys_kit.schedule.native.ir import Block, Instruction, View
 
 TORCH_CALL_S = 2e-6
-TORCH_USES_THREADS_FROM_S = 40e-6  # of work in one op
+THREADS_PAY_FROM_S = 5e-6  # for each thread; less pays only while the pool is spinning on idle cores
+LARGE_FROM_S = 40e-6  # of work in one op, past which torch uses threads and kernels tuned by hand
+TORCHS_EDGE = 0.1  # the share of the time that those are assumed to save
 TRIPS = 30  # assumed of every loop
 
 _MULTIPLY_ADD_S = 0.025e-9
@@ -38,14 +40,20 @@ def _library_s(instruction: ir.Assign | ir.Reduce) -> float:
     return sum(_LANE_BY_LANE_S.get(node.function, 0) for node in nodes if isinstance(node, ir.Apply))
 
 
+def uses_threads(instruction: ir.Fused | ir.Assign | ir.Reduce) -> bool:
+    first = instruction.parts[0] if isinstance(instruction, ir.Fused) else instruction
+    splits = first.is_parallel if isinstance(first, ir.Assign) else any(first.target.strides)
+    return splits and 1 < torch.get_num_threads() < time_s(instruction) / THREADS_PAY_FROM_S
+
+
 def lost_s(block: Block) -> float:
-    """What torch would save on this work, with its threads and its vector maths, before any fusion."""
-    share = 1 - 1 / max(torch.get_num_threads(), 1.25)  # and its large kernels are tuned by hand
-    total = 0.0
+    """What torch would save on this work. No credit is taken for fusion."""
+    total, threads = 0.0, torch.get_num_threads()
     for each in block:
         if isinstance(each, ir.Loop | ir.Branch):
             total += sum(map(lost_s, each.blocks)) * (TRIPS if isinstance(each, ir.Loop) else 1)
         elif isinstance(each, ir.Assign | ir.Reduce):
-            total += max(time_s(each) - TORCH_USES_THREADS_FROM_S, 0) * share
-            total += each.target.size * _library_s(each) / 2
+            large_s = max(time_s(each) - LARGE_FROM_S, 0)
+            total += large_s / (threads if uses_threads(each) else 1) - large_s / threads * (1 - TORCHS_EDGE)
+            total += each.target.size * _library_s(each) / 2  # torch has these in vectors
     return total

@@ -94,16 +94,7 @@ def _can_join(group: _Group, new: _Group) -> bool:
         return False
     if not parts[0].target.shape:  # scalars run in order anyway
         return True
-    return all(map(_is_parallel, (parts[0], parts[-1]))) and all(a == b for a, b in group.hazards(new))
-
-
-def _is_parallel(part: ir.Assign) -> bool:
-    """Whether its points may run in any order, and in vectors."""
-    scattered = any(
-        isinstance(view, View) and any(i.shape for i, _ in view.lookups)
-        for view in ir.walk(part.target, part.value)
-    )
-    return not (part.failure or scattered or 0 in part.target.strides)
+    return parts[0].is_parallel and parts[-1].is_parallel and all(a == b for a, b in group.hazards(new))
 
 
 def _apart(a: View, b: View) -> bool:

@@ -193,6 +193,13 @@ class Assign:
         return [self.value, self.holds, self.culprit, self.target if self.combine else None]
 
     @property
+    def is_parallel(self) -> bool:
+        """Whether its points may run in any order."""
+        views = [node for node in walk(self.target, self.value) if isinstance(node, View)]
+        scattered = any(index.shape for view in views for index, _ in view.lookups)
+        return not (self.failure or scattered or 0 in self.target.strides)
+
+    @property
     def is_copy(self) -> bool:
         source, target = self.value, self.target
         alike = isinstance(source, View) and source.strides == target.strides and source.is_whole

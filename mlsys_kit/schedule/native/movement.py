@@ -14,6 +14,7 @@ from mlsys_kit.schedule.native.writer import Type, Writer
 aten = torch.ops.aten
 VIEWS = ["t", "transpose", "permute", "expand", "squeeze", "unsqueeze", "select", "slice", "diagonal"]
 VIEWS += ["split", "split_with_sizes", "unbind", "alias", "detach"]
+_ZEROS = ["zeros_like", "empty", "empty_like", "new_empty", "new_empty_strided", "_efficientzerotensor"]
 MAX_ROW_READ_AT_ONCE = 16  # elements
 
 
@@ -182,6 +183,14 @@ def _index_put(
     accumulate: bool = False,
     **how: Any,
 ) -> View:
+    mask = indices[0]
+    masks = mask and mask.dtype == torch.bool and mask.shape == x.shape[: len(mask.shape)]
+    if mask and masks and len(indices) == values.size == 1:  # x[mask] = number
+        mask, value = (
+            reshape(w, mask, [*mask.shape, *[1] * (len(x.shape) - len(mask.shape))]),
+            reshape(w, values, ()),
+        )
+        return w.compute(where(mask, x + value if accumulate else value, x), x.shape)
     values, result = w.compute(values), w.compute(x)
     return _assigned(w, result, _indexed(w, result, indices, **how), values, "add" if accumulate else None)
 
@@ -199,6 +208,10 @@ def _index_add(w: Writer, out: Type, x: View, dim: int, index: View, source: Vie
     source = source if alpha == 1 else w.compute(source * alpha)
     indices = _along(x, dim, reshape(w, index, [index.size]))
     return _index_put(w, out, x, indices, source, accumulate=True, wraps=False)
+
+
+def _index_copy(w: Writer, out: Type, x: View, dim: int, index: View, source: View) -> View:
+    return _index_put(w, out, x, _along(x, dim, reshape(w, index, [index.size])), source, wraps=False)
 
 
 def _embedding_backward(
@@ -246,6 +259,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "copy": lambda w, out, _x, source, _non_blocking=False: _converted(w, out, source),
     "full": lambda w, out, _shape, value, **_: _filled(w, out, value),
     "fill": lambda w, out, _x, value: _filled(w, out, value),
+    **dict.fromkeys(_ZEROS, lambda w, out, *_, **__: _filled(w, out, 0)),
+    "ones_like": lambda w, out, _x, **_: _filled(w, out, 1),
+    "full_like": lambda w, out, _x, value, **_: _filled(w, out, value),
     "arange": _arange,
     "eye": lambda w, out, *_, **__: w.compute(_above_diagonal(out.shape).eq(0).to(out.dtype)),
     "tril": lambda w, out, x, diagonal=0: w.compute(where(_above_diagonal(x.shape) <= diagonal, x, 0)),
@@ -262,6 +278,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "index_put": _index_put,
     "index_select": _index_select,
     "index_add": _index_add,
+    "index_copy": _index_copy,
     "embedding": lambda w, out, table, index, *_: _index_select(w, out, table, 0, index),
     "embedding_dense_backward": _embedding_backward,
     "gather": lambda w, out, x, dim, index, sparse_grad=False: w.compute(_gathered(w, x, dim, index)),

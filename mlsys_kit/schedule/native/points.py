@@ -1,14 +1,12 @@
-"""Fused assignments as vector loops. The maths of floats is the generator's; this adds the other types."""
+"""One vector of each fused assignment. The maths of floats is the generator's; this adds the other types."""
 
-import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 
 from mlsys_kit.schedule.cpu.builder import SCALARS, Builder, Int, Vector
 from mlsys_kit.schedule.cpu.maths import Maths
-from mlsys_kit.schedule.native import ir, memory
+from mlsys_kit.schedule.native import ir
 from mlsys_kit.schedule.native.ir import Buffer, Expr, View
 
 IN_MEMORY = {**SCALARS, torch.bool: "i8", ir.ADDRESS: "i64"}
@@ -19,7 +17,6 @@ _ON_INTEGERS = {"div": "sdiv", "fmod": "srem"} | {
     name: name for name in ("add", "sub", "mul", "and", "or", "xor")
 }
 _ON_BOOLEANS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
-_LONG_CHAINS = ("exp", "log", "tanh", "sigmoid", "sin", "cos")
 _EXTREMES = {"maximum": "smax", "minimum": "smin"}
 
 Place = Callable[[Buffer], str]  # the pointer to a buffer that has no base
@@ -29,10 +26,20 @@ Stop = Callable[[str, ir.Failure, str], None]  # stop the program unless an i1 h
 class Point:
     """The straight-line code for one vector of each assignment. Each load and operation is emitted once."""
 
-    def __init__(self, builder: Builder, place: Place, position: Mapping[int, Int], lanes: int = 1) -> None:
-        """`position` has the index along each axis that has a loop. Vectors lie along the last axis."""
+    def __init__(
+        self,
+        builder: Builder,
+        place: Place,
+        position: Mapping[int, Int],
+        lanes: int = 1,
+        starts: Mapping[View, str] | None = None,
+    ) -> None:
+        """`position` has the index along each axis that has a loop. Vectors lie along the last axis.
+
+        `starts` has the addresses that were worked out ahead of the loops.
+        """
         self.builder, self.place, self.position, self.lanes = builder, place, position, lanes
-        self.starts: dict[View, str] = {}  # worked out ahead of the loops
+        self.starts = starts or {}
         self._loaded: dict[Buffer, dict[object, str]] = {}
         self._known: dict[object, str] = {}
 
@@ -137,10 +144,10 @@ class Point:
 
     def _combine_lanes(self, combine: str, target: View, value: str) -> None:
         """The lanes are integers or booleans, and all go to one element."""
-        kind, one = self._kind(target.dtype), Point(self.builder, self.place, self.position)
+        kind, one = self._kind(target.dtype), Point(self.builder, self.place, self.position, 1, self.starts)
         name = (_ON_BOOLEANS if target.dtype == torch.bool else _EXTREMES).get(combine, combine)
         total = self.builder.call(kind.scalar, f"llvm.vector.reduce.{name}.{kind.suffix}", (kind, value))
-        one.starts, total = self.starts, self.builder.splat(one._kind(target.dtype), total)
+        total = self.builder.splat(one._kind(target.dtype), total)
         one._store(target, one._apply(combine, target.dtype, one.value(target), total))
 
     def _apply(self, function: str, dtype: torch.dtype, *operands: str) -> str:
@@ -188,53 +195,3 @@ class Point:
         return self._known.get(instruction) or self._known.setdefault(
             instruction, self.builder.emit(instruction)
         )
-
-
-def emit(builder: Builder, place: Place, stop: Stop, group: ir.Fused, width: int) -> None:
-    """Whole vectors in a loop, then one shorter vector for the rest. No point is computed twice."""
-    outside, shape = Point(builder, place, {}), group.parts[0].target.shape
-    if not shape:
-        return outside.run(group, stop)
-    nodes = list(ir.walk(*(each for part in group.parts for each in (part.target, *part.operands))))
-    views = list(dict.fromkeys(node for node in nodes if isinstance(node, View) and node.shape))
-    stored = {*memory.writes(group)}
-    in_registers = {ir.POSITIONS, *(part.target.buffer for part in group.unstored)} - stored
-    read_first = _read_before_written(group)
-    starts = {v: outside.start(v) if v.buffer not in in_registers - read_first else "" for v in views}
-    *outer, (last, extent) = _merged_axes(shape, views).items()
-    scattered = any(index.strides[-1:] not in ((), (0,)) for view in views for index, _ in view.lookups)
-    if scattered or group.parts[0].failure:
-        width = 1
-    elif any(isinstance(node, ir.Apply) and node.function in _LONG_CHAINS for node in nodes):
-        # Several vectors at a time, so that each fills the waits of the others.
-        width = width * 16 // max(node.dtype.itemsize for node in nodes if node.dtype.is_floating_point)
-
-    def run(position: dict[int, Any], lanes: int) -> None:
-        point = Point(builder, place, position, lanes)
-        point.starts = starts
-        point.run(group, stop)
-
-    with contextlib.ExitStack() as loops:
-        position = {axis: loops.enter_context(builder.loop(0, count)) for axis, count in outer}
-        if extent >= width:
-            with builder.loop(0, extent // width) as number:
-                run(position | {last: builder.linear((number, width))}, width)
-        if rest := extent % width:
-            run(position | {last: extent - rest}, rest)
-
-
-def _read_before_written(group: ir.Fused) -> set[Buffer]:
-    found, written = set[Buffer](), {ir.POSITIONS}
-    for part in group.parts:
-        found |= {view.buffer for view in memory.reads(part)} - written
-        written.add(part.target.buffer)
-    return found
-
-
-def _merged_axes(shape: tuple[int, ...], views: list[View]) -> dict[int, int]:
-    """The extent of each loop. Axes that every view lays end to end share the loop of the inner one."""
-    extents = dict(enumerate(shape))
-    for axis in range(1, len(shape)):
-        if all(view.strides[axis - 1] == view.strides[axis] * shape[axis] for view in views):
-            extents[axis] *= extents.pop(axis - 1)
-    return extents

@@ -1,9 +1,11 @@
 """ATen's element-wise ops, as functions of operands that have been promoted to one type."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from mlsys_kit.schedule.native import ir
@@ -56,6 +58,10 @@ def _pow(x: Expr, exponent: Expr) -> Expr:
         cases |= {0.5: apply("sqrt", x), -0.5: apply("rsqrt", x), -1: 1 / x, -2: 1 / (x * x)}
     elif known not in cases:
         raise NotImplementedError("this power of integers")
+    if x.dtype == torch.float32 and known not in cases and known and math.isfinite(known) and known % 1:
+        # In vectors, where the C library would take a lane at a time. Double precision absorbs the error.
+        base = where(x.eq(-math.inf), math.inf, x).to(torch.float64)
+        return apply("exp", apply("log", base) * exponent.to(torch.float64)).to(x.dtype)
     return cases.get(known) or apply("pow", x, exponent)
 
 
@@ -111,15 +117,33 @@ def _silu_backward(g: Expr, x: Expr) -> Expr:
     return g * share * (1 + x * (1 - share))
 
 
-def _gelu_tanh(x: Expr, approximate: str) -> Expr:
-    if approximate != "tanh":
-        raise NotImplementedError("gelu")
-    return apply("tanh", _GELU_SCALE * (x + _GELU_CUBE * x * x * x))
+@functools.cache
+def _erfcx_coefficients(degree: int) -> list[float]:
+    """Of e^(z^2) erfc(z) (z + 3), which is smooth in (z - 3) / (z + 3) for all z from 0 to infinity."""
+
+    def exact(u: Any) -> Any:
+        z = torch.from_numpy(3 * (1 + u) / (1 - u))
+        return (torch.special.erfcx(z) * (z + 3)).numpy()
+
+    return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(exact, degree)).tolist()
+
+
+def _gelu_gate(x: Expr, approximate: str) -> tuple[Expr, Expr]:
+    """The normal distribution function, or its usual approximation, and the slope of that."""
+    if approximate == "tanh":
+        t = apply("tanh", _GELU_SCALE * (x + _GELU_CUBE * x * x * x))
+        return 0.5 * (1 + t), 0.5 * (1 - t * t) * _GELU_SCALE * (1 + 3 * _GELU_CUBE * x * x)
+    inverse, bell = 1 / (absolute(x) * math.sqrt(0.5) + 3), apply("exp", -0.5 * x * x)
+    u, total = 1 - 6 * inverse, ir.typed(0, x.dtype)
+    for coefficient in reversed(_erfcx_coefficients(11 if x.dtype == torch.float32 else 23)):
+        total = apply("fma", total, u, coefficient)
+    tail = 0.5 * bell * total * inverse
+    return where(x > 0, 1 - tail, tail), bell * (_GELU_SCALE / 2)
 
 
 def _gelu_backward(g: Expr, x: Expr, approximate: str = "none") -> Expr:
-    t = _gelu_tanh(x, approximate)
-    return g * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * _GELU_SCALE * (1 + 3 * _GELU_CUBE * x * x))
+    gate, slope = _gelu_gate(x, approximate)
+    return g * (gate + x * slope)
 
 
 # Operands are promoted to the type of the result.
@@ -140,6 +164,8 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "sign": _sign,
     "sgn": _sign,
     "pow": _pow,
+    "log2": lambda x: apply("log", x) / math.log(2),
+    "log10": lambda x: apply("log", x) / math.log(10),
     "log1p": _log1p,
     "expm1": _expm1,
     "lerp": _lerp,
@@ -160,7 +186,7 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "elu_backward": _elu_backward,
     "silu": lambda x: x / (1 + apply("exp", -x)),
     "silu_backward": _silu_backward,
-    "gelu": lambda x, approximate="none": 0.5 * x * (1 + _gelu_tanh(x, approximate)),
+    "gelu": lambda x, approximate="none": x * _gelu_gate(x, approximate)[0],
     "gelu_backward": _gelu_backward,
     **{f"logical_{name}": _plain(name) for name in ("and", "or", "xor")},
     "logical_not": lambda x: ~x,

@@ -8,7 +8,7 @@ import torch
 
 from mlsys_kit.schedule.native import ir
 from mlsys_kit.schedule.native.ir import Expr, View, apply, where
-from mlsys_kit.schedule.native.movement import aten, viewed
+from mlsys_kit.schedule.native.movement import aten, checked_index, looked_up, viewed
 from mlsys_kit.schedule.native.pointwise import RULES as POINTWISE
 from mlsys_kit.schedule.native.writer import Type, Writer
 
@@ -26,7 +26,6 @@ def _count(x: View, axes: Sequence[int]) -> int:
 
 
 def _as(w: Writer, x: View, dtype: torch.dtype) -> View:
-    """The generator's statements have one type throughout."""
     return x if x.dtype == dtype else w.compute(x.to(dtype))
 
 
@@ -34,8 +33,6 @@ def _product(
     w: Writer, out: Type, a: View, b: View, start: View | None = None, beta: Any = 1, alpha: Any = 1
 ) -> View:
     """`a` is [..., m, k] and `b` is [..., k, n]. The loops are [..., m, n, k]."""
-    if a.dtype != out.dtype or b.dtype != out.dtype or (start and start.dtype != out.dtype):
-        raise NotImplementedError("a product of mixed types")
     if b.shape[-1] > 1 and b.strides[-1] != 1:
         b = w.dense_ahead(b)  # such as a weight, transposed once for all trips
     terms = viewed(aten.unsqueeze, a, -2) * viewed(aten.unsqueeze, viewed(aten.transpose, b, -1, -2), -3)
@@ -183,6 +180,61 @@ def _mse_loss_backward(w: Writer, out: Type, g: View, x: View, target: View, red
     return w.compute((x.to(out.dtype) - target.to(out.dtype)) * factor * g, out.shape)
 
 
+def _classes(w: Writer, x: View, target: View, weight: View | None, ignored: int) -> tuple[View, View]:
+    """Each row's class as a checked index, and its weight, which is 0 if the class is the ignored one."""
+    if len(x.shape) != 2:
+        raise NotImplementedError("nll_loss without a batch")
+    index = checked_index(
+        w, w.compute(where(target.eq(ignored), 0, target)), x.shape[1], 1, False, IndexError
+    )
+    share = looked_up(weight, index.shape, [None], {0: index}) if weight else ir.typed(1, x.dtype)
+    return index, w.compute(where(target.eq(ignored), 0, share))
+
+
+def _nll_loss(
+    w: Writer, out: Type, x: View, target: View, weight: Any, reduction: int, ignored: int
+) -> list[View]:
+    index, shares = _classes(w, x, target, weight, ignored)
+    losses = w.compute(where(target.eq(ignored), 0, -looked_up(x, index.shape, [0], {1: index}) * shares))
+    if not reduction:
+        return [losses, w.compute(ir.typed(0, out.dtype))]
+    loss, total = w.reduce("sum", losses, [0]), w.reduce("sum", shares, [0])
+    return [w.compute(loss / total) if reduction == 1 else loss, total]
+
+
+def _nll_loss_backward(
+    w: Writer,
+    out: Type,
+    g: View,
+    x: View,
+    target: View,
+    weight: Any,
+    reduction: int,
+    ignored: int,
+    total: View,
+) -> View:
+    index, shares = _classes(w, x, target, weight, ignored)
+    slopes = w.compute(where(target.eq(ignored), 0, -shares * (g / total if reduction == 1 else g)))
+    chosen = ir.positions(x.shape, 1).eq(_column(index))
+    return w.compute(where(chosen, _column(slopes), 0))
+
+
+def _cumsum(w: Writer, out: Type, x: View, dim: int, dtype: Any = None) -> View:
+    """In log n steps, each of which adds the sums from twice as far back."""
+    sums = _as(
+        w, _as(w, x, out.dtype), torch.float64 if out.dtype.is_floating_point else out.dtype
+    )  # as torch
+    for axis in _axes(x, dim):
+        for step in (2**k for k in range((x.shape[axis] - 1).bit_length())):
+            rest, earlier, sums = x.shape[axis] - step, sums, w.declare(x.shape, sums.dtype)
+            w.assign(sums.narrow(axis, 0, step), earlier.narrow(axis, 0, step))
+            w.assign(
+                sums.narrow(axis, step, rest),
+                earlier.narrow(axis, step, rest) + earlier.narrow(axis, 0, rest),
+            )
+    return _as(w, sums, out.dtype)
+
+
 RULES: dict[str, Callable[..., Any]] = {
     "mm": _product,
     "bmm": _product,
@@ -211,6 +263,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "_log_softmax_backward_data": _log_softmax_backward,
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
+    "nll_loss_forward": _nll_loss,
+    "nll_loss_backward": _nll_loss_backward,
+    "cumsum": _cumsum,
     "mse_loss": _mse_loss,
     "mse_loss_backward": _mse_loss_backward,
 }

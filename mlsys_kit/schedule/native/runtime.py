@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mlsys_kit.hardware import llvm
+from mlsys_kit.hardware import llvm, threads
 from mlsys_kit.schedule.native import control, costs, fusion, ir, memory
 from mlsys_kit.schedule.native.ir import Buffer, View
 from mlsys_kit.schedule.native.program import Program
@@ -16,7 +16,8 @@ from mlsys_kit.schedule.native.writer import Type, dtype_of
 from mlsys_kit.schedule.nest import Layout
 
 _CPU = torch.device("cpu")
-_empty = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's; torch.empty_strided takes twice as long
+# Inductor's allocator, and the one private name of torch here. `torch.empty_strided` takes twice as long.
+_empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 class _Slots(array):
@@ -162,7 +163,7 @@ def _compiled(source: str) -> Any:
         name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
         for name in control.PYTHON_FUNCTIONS
     }
-    library = llvm.load_object(llvm.compile_object(source), ["run"], python)
+    library = llvm.load_object(llvm.compile_object(source), ["run"], python | threads.symbols())
     run = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(library["run"])
     run.library = library  # type: ignore[attr-defined]  # the code stays loaded while this is referenced
     return run

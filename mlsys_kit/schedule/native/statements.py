@@ -1,9 +1,10 @@
 """A reduction or a product is a statement of the language, which the generator schedules like any other."""
 
+from mlsys_kit.hardware.descriptions import description
 from mlsys_kit.schedule import expressions, ranking
 from mlsys_kit.schedule.cpu.generate import Function, generate
 from mlsys_kit.schedule.cpu.module import Module
-from mlsys_kit.schedule.native import ir
+from mlsys_kit.schedule.native import costs, ir
 from mlsys_kit.schedule.native.ir import View
 from mlsys_kit.schedule.nest import Layout, Nest, analyse
 from mlsys_kit.schedule.space import Schedule
@@ -30,22 +31,23 @@ class Statements(Module):
         layouts = {name: Layout(view.shape, view.strides, view.dtype) for view, name in names.items()}
         layouts["out"] = Layout(tuple(map(extents.__getitem__, kept)), tuple(kept.values()), target.dtype)
         statement = expressions.Statement("out", tuple(kept), value)
-        if in_place:
-            function = self._add_in_place(analyse(statement, extents, layouts))
+        threaded = costs.uses_threads(reduction)
+        if in_place or threaded:
+            function = self._add_choosily(analyse(statement, extents, layouts), in_place, threaded)
         else:
             function = self.add(statement, extents, layouts)
         views = {name: view for view, name in names.items()} | {"out": target}
         return (function, [views[name] for name in function.parameters]) if function else None
 
-    def _add_in_place(self, nest: Nest) -> Function | None:
-        key = "in place", tuple(nest.extents.items()), nest.output, nest.value
+    def _add_choosily(self, nest: Nest, in_place: bool, threaded: bool) -> Function | None:
+        """As `add`, but under the model's first pick among the schedules that suit."""
+        key = in_place, tuple(nest.extents.items()), nest.output, nest.value
         if key not in self._functions:
-            schedule = next(
-                (each for each in ranking.ranked(nest, self.device) if _is_exact(nest, each)), None
-            )
-            if schedule is None:
+            ranked = ranking.ranked(nest, description("cpu") if threaded else self.device)
+            suited = [each for each in ranked if each.split == 1 and (not in_place or _is_exact(nest, each))]
+            if not suited:
                 return None
-            self._functions[key] = generate(nest, schedule, f"statement{len(self._functions)}")
+            self._functions[key] = generate(nest, suited[0], f"statement{len(self._functions)}")
         return self._functions[key]
 
 
