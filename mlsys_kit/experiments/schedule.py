@@ -24,7 +24,7 @@ from mlsys_kit.workloads import operators
 from mlsys_kit.workloads.operators import Operator
 
 GOOD_ENOUGH = 0.95  # of the best schedule's speed
-CONTENDERS = (1.3, 1.1)  # in each further pass of a sweep: the schedules within this factor of the best
+PASSES = 5
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def bench_of(operator: Operator, device: str = "cpu") -> Bench:
 
 
 def sweep(name: str, operator: Operator, device: str = "cpu") -> Sweep:
-    """An exhaustive search. Contenders are timed again, and keep their least time."""
+    """An exhaustive search. All schedules are then timed again alike, and keep their least time."""
     bench = bench_of(operator, device)
     nest, target = bench.nest, bench.device
     start_s = time.perf_counter()
@@ -75,12 +75,12 @@ def sweep(name: str, operator: Operator, device: str = "cpu") -> Sweep:
     ranked_s = time.perf_counter()
     # In a random order, so that a slow spell of the machine does not fall on one kind of schedule.
     trials = {repr(trial.schedule): trial for trial in search(nest, target, bench.trial, "random")}
-    for margin in CONTENDERS:
-        limit_s = margin * min(trial.measured_s for trial in trials.values())
-        for key, old in trials.items():
-            if old.measured_s < limit_s:
-                again_s = bench.trial(old.schedule).measured_s
-                trials[key] = replace(old, measured_s=min(old.measured_s, again_s))
+    # A shared machine changes speed from second to second. Quick passes give each schedule a fair moment.
+    runs = {key: bench.runner(trial.schedule) for key, trial in trials.items() if trial.status == "ok"}
+    for _ in range(PASSES):
+        for key, run in runs.items():
+            again = timing.measure(run, device, warmup=0, repeats=2, sample_s=3e-4)
+            trials[key] = replace(trials[key], measured_s=min(trials[key].measured_s, *again.samples_s))
     return Sweep(name, nest, target, trials, listed_s - start_s, ranked_s - listed_s, origin.measured(device))
 
 

@@ -186,7 +186,8 @@ explorers.presets()
 # ### A space small enough to score
 #
 # With a free choice of tiles and loop order, the space grows faster than exponentially with the number of
-# indices. Rules of thumb cut it to a size that can be listed and scored in a fraction of a second.
+# indices. Rules of thumb cut it to a size that can be listed and scored in a fraction of a second. The last
+# three lines lie on top of each other.
 
 # %%
 views.space_growth(experiments.space_growth(QUICK, device))
@@ -228,15 +229,17 @@ views.progress(experiments.progress(QUICK, device))
 views.claims(experiments.claims(QUICK, device))
 
 # %% [markdown]
-# The first claim holds up, and the second does not appear. The stand-in searches a space that the constraints
-# have already cleared of bad schedules, with the same code generator, so even its random first generation
-# holds fast kernels, and in the end it finds about the best there is. The paper's rival had a space and a
-# generator of its own. So most of a kernel's speed comes from the constraints, and the model saves the time.
+# The first claim holds up. The second shows only weakly, and only at equal time. The stand-in searches a
+# space that the constraints have already cleared of bad schedules, with the same code generator, so even its
+# random first generation holds fast kernels, and in the end it finds about the best there is. The paper's
+# rival had a space and a generator of its own. So most of a kernel's speed comes from the constraints, and
+# the model saves the time.
 #
 # ### A roofline
 #
 # No kernel beats the device's peak arithmetic (the flat roof), or its memory bandwidth times the operator's
-# reuse (the slope). Both are measured here. A point can be above the slope if its tensors stay in the cache.
+# reuse (the slope). Both are measured here. A point can be above the slope if part of its tensors stays in
+# the cache.
 
 # %%
 views.roofline(experiments.roofline(QUICK, device))

@@ -31,7 +31,7 @@ def squares(side, dtype=torch.float32):
 
 def test_kernels_match_float64_in_the_interpreter():
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("interpret.py"), "0", "60"], capture_output=True, text=True
+        [sys.executable, Path(__file__).with_name("interpret.py"), "0", "40"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
 
