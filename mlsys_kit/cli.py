@@ -25,10 +25,9 @@ def _errors_in_words() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def _finish(failed: list[str], closing: str) -> None:
+def _finish(failed: list[str]) -> None:
     if failed:
         raise ValueError(f"Failed: {', '.join(failed)}. Anything else was written.")
-    typer.echo(closing)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -111,14 +110,14 @@ def figures(
             return
         from mlsys_kit.lab.course.figures import draw
 
-        _finish(draw(chosen, out, quick), f"The figures are in {out}.")
+        _finish(draw(chosen, out, quick))
 
 
 @app.command()
 def record(
     names: Names = None,
     out: Annotated[
-        Path | None, typer.Option(file_okay=False, help="A folder to write in, in place of the kit's data.")
+        Path | None, typer.Option(file_okay=False, help="Write here, not in the kit's data, which labs read.")
     ] = None,
 ) -> None:
     """Measure the figures on this machine's GPU, for laptops to show as recorded."""
@@ -126,10 +125,10 @@ def record(
     from mlsys_kit.lab.course import catalogue
 
     with _errors_in_words():
-        chosen, data = catalogue.choose(names or []), shipped("data")
+        chosen = catalogue.choose(names or [])
         from mlsys_kit.lab.course.figures import record
 
-        _finish(record(chosen, out or data), f"The labs and `mlsys-kit figures` show what is in {data}.")
+        _finish(record(chosen, out or shipped("data")))
 
 
 @app.command()

@@ -46,7 +46,7 @@ def specialised_rank(program: Program) -> Program:
 def spread(program: Program) -> Program:
     model = program.model.sealed()
     problem = placement.capture(model, program.example, training=False)
-    best = placement.search(problem, evaluations=2000, progress=False)
+    best = placement.search(problem, "anneal", evaluations=2000, progress=False)
     return replace(program, model=placement.apply(model, best))
 
 

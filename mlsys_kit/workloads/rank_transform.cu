@@ -1,4 +1,4 @@
-// One thread counts the pixels of its window that are darker than the centre. Past the border, the edge repeats.
+// One thread counts its window's pixels that are darker than the centre. The image's edge repeats.
 __global__ void rank_transform(const float* image, float* ranks, int height, int width, int radius) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= height * width) return;

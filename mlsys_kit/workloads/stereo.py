@@ -107,15 +107,16 @@ class Stereo(nn.Module):
     def sealed(self) -> "Stereo":
         """Each stage as one torch operator. A tracer would unroll the loops, and cannot see into a kernel."""
         return Stereo(
-            _operator(self.rank, "(Tensor image)", torch.empty_like),
-            _operator(self.match, "(Tensor right, Tensor left)", match),
-            _operator(self.sweep, "(Tensor costs)", lambda costs: costs.new_empty(costs.shape)),
+            _operator("rank(Tensor image)", self.rank, torch.empty_like),
+            _operator("match(Tensor right, Tensor left)", self.match, match),
+            _operator("sweep(Tensor costs)", self.sweep, lambda costs: costs.new_empty(costs.shape)),
         )
 
 
-def _operator(stage: Stage, inputs: str, shape_of: Stage) -> Stage:
-    name = f"mlsys_kit::stereo_stage_{next(_op_numbers)}"
-    operator = torch.library.custom_op(name, stage, mutates_args=(), schema=f"{inputs} -> Tensor")
+def _operator(signature: str, stage: Stage, shape_of: Stage) -> Stage:
+    name, _, inputs = signature.partition("(")
+    name = f"mlsys_kit_stereo_{next(_op_numbers)}::{name}"  # a second use of a name would replace the first
+    operator = torch.library.custom_op(name, stage, mutates_args=(), schema=f"({inputs} -> Tensor")
     operator.register_fake(shape_of)
     return operator
 

@@ -16,7 +16,7 @@ _DISCS = ((0.25, 0.35, 0.2, 14), (0.7, 0.3, 0.16, 20), (0.45, 0.62, 0.22, 27))  
 class Clip(Dataset[Tensor]):
     """Holds colour PNG files. An item is a frame's right and left image, in grey: [2, height, width]."""
 
-    def __init__(self, frames: int = 8, height: int = 192, width: int = 256, seed: int = 0) -> None:
+    def __init__(self, frames: int = 8, height: int = 144, width: int = 192, seed: int = 0) -> None:
         rng, size = np.random.default_rng(seed), (SCALE * height, SCALE * (width + SHIFTS))
         textures = [_texture(rng, *size) for _ in range(1 + len(_DISCS))]
         scenes = [_scene(textures, frame / frames) for frame in range(frames)]

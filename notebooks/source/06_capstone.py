@@ -80,7 +80,8 @@ profile = experiments.watch(first)
 print(profile.banner())
 
 # %% [markdown]
-# Before you change anything, try some gains on those measured times.
+# Before you change anything, try some gains on those measured times. The sliders start at the prediction's
+# question.
 
 # %%
 before = experiments.stages(profile)
@@ -112,7 +113,7 @@ exercises.clip_time.check(clip_time)
 programs = {"as first written": first}
 
 
-def add(name, program, repeats=3):
+def add(name, program, repeats=5):
     programs[name] = program
     steps = dict(list(programs.items())[: list(programs).index(name) + 1])  # a cell may be run again
     return views.waterfall(experiments.race(steps, 1 if QUICK else repeats))
@@ -241,7 +242,8 @@ add("binopt: specialised rank", ranked)
 # %% [markdown]
 # ## Step 5: placement spreads what is left
 #
-# The profile is out of date, so measure again.
+# The profile is out of date, so measure again. The reader now runs beside the other stages, and on a small
+# machine its time shows up in theirs.
 
 # %%
 views.before_and_after(before, experiments.stages(experiments.watch(ranked)))
@@ -254,7 +256,7 @@ views.before_and_after(before, experiments.stages(experiments.watch(ranked)))
 # %%
 model = ranked.model.sealed()
 problem = placement.capture(model, first.example, training=False)
-best = placement.search(problem, evaluations=2000, progress=False)
+best = placement.search(problem, "anneal", evaluations=2000, progress=False)
 placement_views.timeline(problem, best.devices)
 
 # %%
@@ -303,6 +305,8 @@ OnAGpu("capstone")
 # - The bars leave out tracing, tuning and compiling, which take a few seconds in all. A clip of a few frames
 #   never earns them back.
 # - Every bar of a waterfall is measured anew, so an early step's time moves a little from picture to picture.
+# - On four cores or more, placement's idle thread pools can make torch's own slower to wake. If the earlier
+#   bars grow in the last picture, trust the picture before it.
 # - The gains belong to this program on this machine. With a GPU, or many cores, other steps will lead.
 # - No step changes the algorithm. Fewer shifts, or a coarser first pass, could save more than all five, and
 #   would change the answer.

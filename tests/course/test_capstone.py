@@ -59,7 +59,7 @@ def test_every_step_is_really_taken_and_keeps_the_answer_on_another_clip(device)
     assert before.model.sweep.explain().path == ("native code" if device == "cpu" else "a CUDA graph")
     assert before.model.match.source
     assert "recompile" in set(before.model.rank.kernel.report()["method"])
-    assert "stereo_stage" in program.model.explain()
+    assert ".sweep.default(" in program.model.explain()
 
 
 def test_a_step_that_changes_the_answer_gets_no_bar(first):

@@ -93,6 +93,16 @@ def test_names_choose_figures_and_a_wrong_one_lists_the_choices():
     assert result.exit_code == 1 and "'shedule'" in result.output and "schedule.claims" in result.output
 
 
+def test_each_technique_runs_in_a_process_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(Figure, "run", None)
+    (tmp_path / "schedule.space_growth.quick.csv").mkdir()  # so that the first one fails
+
+    result = command("figures", "schedule.space_growth", "monitor.three_views", "--quick", "--out", tmp_path)
+
+    assert result.exit_code == 1 and "Failed: schedule." in result.output
+    assert (tmp_path / "monitor.three_views.quick.pdf").exists()
+
+
 def test_a_folder_that_cannot_be_written_is_refused_before_anything_runs(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setattr(Figure, "run", None)
@@ -126,11 +136,11 @@ def test_record_stamps_what_it_writes_and_the_labs_show_it(data, card):
 
 
 def test_record_keeps_no_cpu_numbers_as_a_cards_and_loses_nothing(data, card, monkeypatch):
-    kept = Path(shutil.copy(SAMPLE, recordings.path(data, NAME)))
+    kept = Path(shutil.copy(SAMPLE, recordings.path(data, "monitor.overhead")))
     monkeypatch.setattr(devices, "describe", lambda _device: "a card")
     monkeypatch.setattr(monitor, "record", lambda folder: (folder / "monitor").mkdir())
 
-    result = command("record", NAME, "monitor.overhead")
+    result = command("record", "monitor.accuracy", "monitor.overhead")
 
     assert result.exit_code == 1 and result.stdout.count("nothing in it was measured on a card") == 2
     assert list(kept.parent.iterdir()) == [kept] and kept.read_bytes() == SAMPLE.read_bytes()

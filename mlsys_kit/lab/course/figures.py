@@ -1,6 +1,8 @@
 """`mlsys-kit figures` and `mlsys-kit record`: run the catalogue's experiments, and keep what they give."""
 
 import io
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -34,6 +36,8 @@ def draw(figures: Sequence[Figure], out: Path, quick: bool) -> list[str]:
         return _save(figure, recordings.read(file).table, out / f"{figure.name}.recorded")
 
     _make_writable(out)
+    if len({figure.technique for figure in figures}) > 1:
+        return _apart(figures, "figures", f"--out={out}", "--quick" if quick else "--full")
     jobs: dict[str, Job] = {}
     for figure in figures:
         jobs[figure.name] = partial(here, figure)
@@ -62,13 +66,24 @@ def record(figures: Sequence[Figure], data: Path) -> list[str]:
         monitor.record(data)
         return str(data / "monitor")
 
-    _make_writable(data)
-    jobs: dict[str, Job] = {figure.name: partial(table, figure) for figure in figures if figure.gpus}
-    if any(figure.technique == "monitor" and figure.gpus for figure in figures):
-        jobs["monitor's logs"] = logs
-    if not jobs:
+    if not (on_gpus := [figure for figure in figures if figure.gpus]):
         raise ValueError(f"{figures[0].name} uses no GPU, so there is nothing to record.")
-    return _run_each(jobs)
+    _make_writable(data)
+    if len({figure.technique for figure in on_gpus}) > 1:
+        return _apart(on_gpus, "record", f"--out={data}")
+    jobs: dict[str, Job] = {figure.name: partial(table, figure) for figure in on_gpus}
+    return _run_each(jobs | ({"monitor's logs": logs} if on_gpus[0].technique == "monitor" else {}))
+
+
+def _apart(figures: Sequence[Figure], *command: str) -> list[str]:
+    """A process for each technique. Thread pools left behind by one would slow the next,
+    and a CUDA error would fail all that follows it."""
+    failed = []
+    for technique in dict.fromkeys(figure.technique for figure in figures):
+        names = [figure.name for figure in figures if figure.technique == technique]
+        if subprocess.run([sys.executable, "-P", "-m", "mlsys_kit", *command, *names]).returncode:
+            failed.append(technique)
+    return failed
 
 
 def _save(figure: Figure, table: pd.DataFrame, stem: Path, note: str = "") -> str:
@@ -80,7 +95,7 @@ def _save(figure: Figure, table: pd.DataFrame, stem: Path, note: str = "") -> st
         with matplotlib.rc_context({"pdf.fonttype": 42}):  # publishers refuse the default Type 3 fonts
             chart.savefig(content, format=suffix, dpi=PNG_DPI)
         files.write_atomically(Path(f"{stem}.{suffix}"), content.getvalue())
-    return "; ".join(table["origin"].unique())
+    return f"{stem}.*  ({', '.join(table['origin'].str.partition(':')[0].unique())})"
 
 
 def _make_writable(folder: Path) -> None:
@@ -94,9 +109,9 @@ def _make_writable(folder: Path) -> None:
 
 def _run_each(jobs: Mapping[str, Job]) -> list[str]:
     """One experiment's failure does not cost the others their results."""
-    failed, width = [], max(map(len, jobs))
+    failed = []
     for name, job in jobs.items():
-        print(f"{name:{width}}", end=" ", flush=True)
+        print(f"{name:32}", end=" ", flush=True)
         start_s = time.perf_counter()
         try:
             outcome = job()
