@@ -52,10 +52,10 @@ class Verdict:
         colour = {"passed": "#009E73", "failed": "#D55E00", "not attempted": "#999999"}[self.status]
         hints = ""
         for number, hint in reversed(list(enumerate(self.hints, 1))):  # each hint hides the next
-            hints = f"<details><summary>Hint {number}</summary>{html.escape(hint)}{hints}</details>"
+            hints = f"<details><summary>Hint {number}</summary>{_as_html(hint)}{hints}</details>"
         return (
             f'<div style="border-left:4px solid {colour};padding:4px 10px;white-space:pre-wrap">'
-            f"<b>{self.status.capitalize()}.</b> {html.escape(self.message)}{hints}</div>"
+            f"<b>{self.status.capitalize()}.</b> {_as_html(self.message)}{hints}</div>"
         )
 
 
@@ -111,6 +111,10 @@ class Exercise:
             for explanation, mistake in self.mistakes.items()
             if same(results, [self.run(mistake, *copy.deepcopy(case)) for case in cases])
         ]
+
+
+def _as_html(text: str) -> str:
+    return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", html.escape(text))
 
 
 def _arguments(case: tuple[Any, ...]) -> str:

@@ -117,7 +117,8 @@ def _as_html(part: Any) -> str:
         return part._repr_svg_()
     if hasattr(part, "_repr_png_"):
         return f'<img style="max-width:100%" src="data:image/png;base64,{_base64_png(part)}">'
-    return f'<div class="jp-RenderedHTMLCommon" style="line-height:1.35">{part._repr_html_()}</div>'
+    style = "line-height:1.35;width:fit-content"  # at full width, JupyterLab would centre a table
+    return f'<div class="jp-RenderedHTMLCommon" style="{style}">{part._repr_html_()}</div>'
 
 
 def _base64_png(part: Any) -> str:

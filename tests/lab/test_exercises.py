@@ -15,7 +15,7 @@ TASKS = {f"{source.stem}-{task.exercise}": task for source in sources() for task
 total = Exercise(
     inputs=lambda rng: ([rng.randint(1, 9) for _ in range(3)],),
     expected=sum,
-    hints=["Is a < b?", "Add them."],
+    hints=["Is `a < b`?", "Add them."],
     mistakes={"That is the largest.": max, "That is the smallest.": min},
 )
 
@@ -77,7 +77,7 @@ def test_no_seed_is_lucky_for_a_known_mistake():
 def test_hints_unfold_one_at_a_time_and_text_stays_text():
     page = total.check(lambda _: "<script>")._repr_html_()
     assert "<script>" not in page
-    assert "Hint 1</summary>Is a &lt; b?<details><summary>Hint 2</summary>Add them.</details>" in page
+    assert "Hint 1</summary>Is <code>a &lt; b</code>?<details><summary>Hint 2</summary>Add them." in page
     assert "Hint" not in total.check(sum)._repr_html_()
 
 
