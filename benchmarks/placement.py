@@ -7,6 +7,7 @@ import json
 import random
 import resource
 import statistics
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -188,7 +189,7 @@ def offload(options):
 
 def rivals(calls):
     times_ms = {
-        name: 1e3 * t.median_s for name, t in timing.compare(calls, "cuda", warmup=3, repeats=15).items()
+        name: 1e3 * t.median_s for name, t in timing.compare(calls, "cuda", warmup=3, sample_s=0.05).items()
     }
     baseline_ms, placed_ms = times_ms.values()
     return times_ms | {"speedup": baseline_ms / placed_ms}
@@ -217,7 +218,10 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--reference", type=Path, default=REFERENCE, help="the dnn-partitioning workloads")
     parser.add_argument(
-        "--results", type=Path, default=Path("build/placement"), help="rows are appended here"
+        "--results",
+        type=Path,
+        default=Path(tempfile.gettempdir(), "placement-results"),
+        help="rows are appended here",
     )
     options = parser.parse_args()
     options.results.mkdir(parents=True, exist_ok=True)

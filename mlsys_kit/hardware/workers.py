@@ -56,10 +56,23 @@ class Worker:
     def __init__(self, memory: torch.device, threads: int) -> None:
         self.memory, self.threads = memory, threads
         self.stream = torch.cuda.Stream(memory) if memory.type == "cuda" else None
-        self._thread = ThreadPoolExecutor(1, f"worker on {memory}")
-        callers_threads = torch.get_num_threads()
-        self._thread.submit(self._settle).result()
-        torch.set_num_threads(callers_threads)  # threads made later inherit the last count set anywhere
+        self._thread: ThreadPoolExecutor | None = None
+        self._starting = threading.Lock()
+
+    def _started(self) -> ThreadPoolExecutor:
+        if self._thread is None:
+            self._thread = ThreadPoolExecutor(1, f"worker on {self.memory}")
+            callers_threads = torch.get_num_threads()
+            self._thread.submit(self._settle).result()
+            torch.set_num_threads(callers_threads)  # threads made later inherit the last count set anywhere
+        return self._thread
+
+    def rest(self) -> None:
+        """End the thread, once its tasks are done. The next task starts another."""
+        with self._starting:
+            if self._thread is not None:
+                self._thread.shutdown(wait=False)
+            self._thread = None
 
     def _settle(self) -> None:
         torch.get_num_threads()  # a thread's first use of torch would overwrite the count set below
@@ -77,7 +90,8 @@ class Worker:
             with torch.inference_mode() if inference else torch.set_grad_enabled(gradients):
                 return task()
 
-        return self._thread.submit(run)
+        with self._starting:
+            return self._started().submit(run)
 
 
 _workers: dict[tuple[Address, int], Worker] = {}
@@ -102,6 +116,17 @@ def workers(names: Iterable[str]) -> dict[str, Worker]:
     return found
 
 
+def release_cores() -> None:
+    """End the idle intra-op threads of core groups, which slow down the caller's own parallel ops.
+
+    OpenMP stops spinning, and sleeps in every op, while it has more threads than there are cores.
+    """
+    with _lock:
+        for worker in _workers.values():
+            if worker.threads > 1:
+                worker.rest()
+
+
 def run_together(
     tasks: Mapping[Worker, Callable[[], Result]], cancel: Callable[[], None] = lambda: None
 ) -> list[Result]:
@@ -110,6 +135,8 @@ def run_together(
     If one fails or the caller is interrupted, `cancel` must release the tasks that wait for the others.
     The first error is raised once all have ended.
     """
+    if [(worker.stream, worker.threads) for worker in tasks] == [(None, torch.get_num_threads())]:
+        return [task() for task in tasks.values()]  # the caller's own threads are that very device
     streams = [(worker.stream, torch.cuda.current_stream(worker.memory)) for worker in tasks if worker.stream]
     for own, callers in streams:
         own.wait_stream(callers)

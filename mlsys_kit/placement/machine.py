@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mlsys_kit.hardware.timing import compare
-from mlsys_kit.hardware.workers import Worker, run_together, workers
+from mlsys_kit.hardware.workers import Worker, release_cores, run_together, workers
 from mlsys_kit.placement.clusters import Cluster, Device, Link
 from mlsys_kit.placement.costs import time_ms
 from mlsys_kit.placement.graph import Graph, tensors
@@ -106,6 +106,7 @@ class Stopwatch:
                 except torch.OutOfMemoryError:
                     times_ms += [float("inf")] * len(rivals)
                 steps = {}
+        release_cores()
         return times_ms
 
     def _step(self, placement: Placement, gpus: list[torch.device]) -> Callable[[], None]:

@@ -16,6 +16,7 @@ from mlsys_kit.views.figures import COLOURS, GREY, Chart, bars, chart, lines, ti
 
 MAX_DRAWN_OPS = 400  # beyond this Graphviz is slow and its picture unreadable
 MAX_LABELLED_OPS = 16
+LETTERS_ACROSS = 75  # how many fit in the width of a timeline
 MAX_MODULE_ROWS = 24
 ACTIVITIES = {"forward": "#56B4E9", "backward": "#0072B2", "transfer": GREY}
 CRITICAL = "#D55E00"
@@ -39,10 +40,11 @@ def timeline(problem: Problem, devices: Mapping[str, str]) -> Chart:
             for lane, start, end in zip(rows["lane"], rows["start_ms"], rows["end_ms"], strict=True)
         ]
         panel.add_collection(PolyCollection(boxes, fc=colour, ec="white", lw=float(is_small), label=label))
-    for row in table.query("activity == 'forward'").itertuples() if is_small else ():
+    step_ms = table["end_ms"].max()
+    has_room = table["end_ms"] - table["start_ms"] > step_ms * table["op"].str.len() / LETTERS_ACROSS
+    for row in table[has_room & (table["activity"] == "forward")].itertuples() if is_small else ():
         middle = (row.start_ms + row.end_ms) / 2, row.lane - 0.07
         panel.annotate(row.op, middle, ha="center", va="center", fontsize=9, parse_math=False)
-    step_ms = table["end_ms"].max()
     panel.set_yticks(range(len(names)), names, parse_math=False)
     panel.set(xlim=(0, step_ms or 1), ylim=(len(names) - 0.5, -0.55), xlabel="time (ms)")
     panel.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))

@@ -25,7 +25,7 @@ WORKLOADS = {
     "transformer": Workload(Transformer, (64, 40)),
     "NMT-2": Workload(lambda: NMT(2), (64, 40)),
     "NMT-4": Workload(lambda: NMT(4), (64, 40)),
-    "short NMT-2": Workload(lambda: NMT(2), (64, 6)),  # few enough ops to draw
+    "short NMT-2": Workload(lambda: NMT(2), (512, 6)),  # few enough ops to draw
     "short ResNet": Workload(lambda: ResNet((1, 1)), (32, 224)),
     "laptop NMT": Workload(lambda: NMT(2, 256, 2000), (32, 10)),
     "laptop transformer": Workload(lambda: Transformer(2, 256, 2000), (16, 20)),

@@ -21,6 +21,7 @@ from mlsys_kit.experiments import papers
 from mlsys_kit.experiments import placement as experiments
 from mlsys_kit.hardware.workers import devices_here
 from mlsys_kit.lab import QUICK
+from mlsys_kit.lab.course.recorded import OnAGpu
 from mlsys_kit.lab.placement import exercises, explorers
 from mlsys_kit.views import placement as views
 from mlsys_kit.workloads import step_graphs
@@ -176,7 +177,8 @@ exercises.policy_loss.check(policy_loss)
 # ## Be the expert
 #
 # This is a real model, captured by `torch.export`: a two-layer LSTM translator with attention, 1,024 wide,
-# with 32,000 words. Its sentences have 6 words, so that it can be drawn. The four GPUs are simulated V100s.
+# with 32,000 words. A batch is 512 sentences of only 6 words, so that it can be drawn. The four GPUs are
+# simulated V100s.
 #
 # Place its five groups. Then look at the gaps: which device do the others wait for?
 
@@ -205,8 +207,8 @@ views.timeline(nmt, nmt.expert)
 explorers.training(nmt)
 
 # %% [markdown]
-# What did it find that the expert did not? Here are full sentences of 40 words, with each module's ops in
-# order.
+# What did it find that the expert did not? Here is a batch of 64 sentences of 40 words, with each module's
+# ops in order.
 
 # %%
 full = nmt if QUICK else step_graphs.described("NMT-2")
@@ -216,7 +218,8 @@ views.modules(full, learned.devices)
 
 # %% [markdown]
 # The softmax is the most work, and the expert leaves it all to one GPU. The policy shares out its *time
-# steps*, although that means copying a 131 MB weight in every step. No split by module can say this.
+# steps*, although that means copying a 131 MB weight to other GPUs, and its gradient back. No split by module
+# can say this.
 #
 # Is it the learning that helps, or only trying many placements?
 
@@ -224,10 +227,11 @@ views.modules(full, learned.devices)
 views.learning(experiments.learning(QUICK))
 
 # %% [markdown]
-# Plain REINFORCE settles on a poor placement early. The tuned recipe beats random search and its own warm
-# start by far. But look at the ablation: regrouping around the best draw, with *no gradient*, gets most of
-# that gain. And annealing, with no network at all, gets further on fewer tries. That is why `method="auto"`
-# runs the classic methods and then anneals. Always give a learned method a strong simple rival.
+# Plain REINFORCE soon settles for the time of one device. The tuned recipe beats both random search and its
+# own warm start. But look at the ablation: regrouping around the best draw, with *no gradient*, does about as
+# well, and on some seeds better. Annealing has no network either, and its tries are far cheaper, so it wins
+# for the same seconds. That is why `method="auto"` anneals. Always give a learned method a strong simple
+# rival.
 #
 # ## Change the machine
 #
@@ -267,6 +271,12 @@ views.measured_reward(experiments.measured_reward(QUICK))
 # does not know that cores share caches, memory and Python's lock. A measured reward sees all that, but also
 # the noise.
 #
+# The same experiment as recorded on a GPU, if this copy has recordings:
+
+# %%
+OnAGpu("placement")
+
+# %% [markdown]
 # ## Your own model
 #
 # Replace `Towers` with any model that `torch.export` accepts. `capture` times each op on each device,

@@ -5,7 +5,7 @@ import torch
 
 from mlsys_kit.hardware import workers as module
 from mlsys_kit.hardware.copies import ship
-from mlsys_kit.hardware.workers import address, run_together, workers
+from mlsys_kit.hardware.workers import Worker, address, release_cores, run_together, workers
 
 
 def test_names():
@@ -69,3 +69,15 @@ def test_a_large_copy_from_a_busy_gpu_is_complete_before_the_cpu_reads_it():
 
     parcel = gpu.submit(produce).result()
     assert cpu.submit(lambda: bool((parcel.open() == 200).all())).result()
+
+
+def test_no_second_team_of_threads_is_left_to_slow_the_caller(monkeypatch):
+    alone = Worker(torch.device("cpu"), torch.get_num_threads())
+    assert run_together({alone: threading.current_thread}) == [threading.current_thread()]
+    monkeypatch.setattr("mlsys_kit.hardware.workers.core_count", lambda: 4)
+    group, _ = workers(["cpu:0", "cpu:1"]).values()
+    thread = group.submit(threading.current_thread).result()
+    release_cores()
+    thread.join(30)
+    assert not thread.is_alive() and group.submit(torch.get_num_threads).result() == 2
+    release_cores()

@@ -1,4 +1,3 @@
-
 from mlsys_kit import placement
 from mlsys_kit.experiments import placement as experiments
 from mlsys_kit.lab.placement import explorers
@@ -24,9 +23,9 @@ def test_the_comparison_is_against_the_expert_and_above_the_bound():
 
 def test_the_machine_explorer_explains_what_does_not_fit():
     explorer = explorers.what_if(step_graphs.described("short NMT-2"))
-    explorer.controls["memory_gb"].value = 0.8
+    explorer.controls["memory_gb"].value = 1.5
     assert "Out of memory: single" in explorer.parts[-1]
-    explorer.controls["gpus"].value = 1
+    explorer.controls["memory_gb"].value, explorer.controls["gpus"].value = 1, 1
     assert "short" in explorer.parts[0]
 
 

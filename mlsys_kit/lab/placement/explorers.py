@@ -54,7 +54,7 @@ def training(problem: Problem) -> Explorer:
             placement.search(problem, RECIPES[recipe], evaluations=evaluations, seed=seed, progress=show)
         )
 
-    budgets = [300, 600] if QUICK else [2000, 5000, 10_000, 20_000, 50_000]
+    budgets = [300, 600] if QUICK else [1000, 2000, 4000, 10_000, 30_000]
     controls = {
         "recipe": choice("recipe", RECIPES),
         "evaluations": slider("placements to try", budgets, budgets[len(budgets) // 2]),
@@ -84,6 +84,6 @@ def what_if(problem: Problem, layers: int = 2) -> Explorer:
     controls = {
         "gpus": slider("GPUs", [1, 2, 3, 4, 6, 8], 4),
         "link_gb_per_s": slider("link (GB/s)", [0.1, 1, 4, 12, 50, 300], 12),
-        "memory_gb": slider("memory each (GB)", [0.25, 0.4, 0.6, 0.8, 1, 16], 16),
+        "memory_gb": slider("memory each (GB)", [0.4, 0.6, 0.8, 1, 1.5, 2, 16], 16),
     }
     return Explorer(draw, controls)
