@@ -74,7 +74,7 @@ def _fits(length, swap_memory):
 
 def swap_length():
     """Under a real cap on the process's memory (Linux), or on the GPU's."""
-    for swap_memory, lengths in ((False, (300, 450, 600, 900)), (BUDGET_BYTES, (4800,))):
+    for swap_memory, lengths in ((False, (100, 200, 300)), (BUDGET_BYTES, (2400,))):
         for length in lengths:
             try:
                 outcome = "trains" if cf.run_ranks(1, _fits, length, swap_memory)[0] else "is not finite"

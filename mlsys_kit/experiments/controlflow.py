@@ -111,7 +111,7 @@ def swap_timeline(quick: bool = False, device: str = "cpu") -> pd.DataFrame:
     """When pages left and returned during one training step, beside the two passes."""
     model, batch, width, budget_bytes = _swapping_case(quick, device)
     function, xs = cf.function(model, swap_memory=budget_bytes), torch.randn(120, batch, width, device=device)
-    for _ in range(2):  # the first call traces
+    for _ in range(3):  # the first call traces, and the second still grows the heap
         start_s = time.perf_counter()
         loss = function(xs).sum()
         loss.item()

@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 from mlsys_kit.controlflow.tokens import Firing
 from mlsys_kit.hardware import origin
-from mlsys_kit.views.figures import COLOURS, GREY, Chart, bars, chart, lines, title
+from mlsys_kit.views.figures import COLOURS, GREY, ORIGIN_COLOURS, Chart, bars, chart, lines, title
 
 _HEADINGS = {
     "measured": "Here",
@@ -119,14 +119,9 @@ def rank_scaling(table: pd.DataFrame) -> Chart:
 def layer_per_device(table: pd.DataFrame) -> Chart:
     figure, (panel,) = chart(table["origin"], width_in=5.5, height_in=3.8)
     panel.plot([1, 8], [1, 8], ":", color=GREY, label="ideal")
-    lines(
-        panel,
-        table.assign(source=table["origin"].str.partition(":")[0]),
-        "devices",
-        "speedup",
-        "source",
-        markersize=6,
-    )
+    for kind, rows in table.groupby(table["origin"].str.partition(":")[0], sort=False):
+        lines(panel, rows, "devices", "speedup", label=kind, color=ORIGIN_COLOURS[str(kind)], markersize=6)
+    panel.legend(frameon=False, fontsize=9)
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     title(panel, "An 8-layer LSTM, its layers dealt to the devices")
     return figure

@@ -18,6 +18,7 @@ from mlsys_kit.controlflow.tokens import DEAD
 from mlsys_kit.experiments import controlflow as experiments
 from mlsys_kit.lab import QUICK
 from mlsys_kit.lab.controlflow import exercises, explorers
+from mlsys_kit.lab.course.recorded import OnAGpu
 from mlsys_kit.views import controlflow as views
 
 # %% [markdown]
@@ -242,6 +243,12 @@ views.executors(experiments.executors(QUICK))
 # The token executor is written in Python to be read, and pays for each token. The compiled executor turns
 # the same graph into one native function on a CPU, or one CUDA graph on a GPU.
 #
+# The same experiments as recorded on a GPU, if this copy has recordings:
+
+# %%
+OnAGpu("controlflow.dynamic_overhead", "controlflow.executors")
+
+# %% [markdown]
 # ## Your own code
 #
 # Replace `while` with `cf.while_loop`, `if` with `cf.cond`, and `for` with `cf.scan`. Without the decorator

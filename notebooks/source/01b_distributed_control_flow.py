@@ -20,6 +20,7 @@ from mlsys_kit import placement
 from mlsys_kit.experiments import controlflow as experiments
 from mlsys_kit.lab import QUICK
 from mlsys_kit.lab.controlflow import exercises, explorers
+from mlsys_kit.lab.course.recorded import OnAGpu
 from mlsys_kit.views import controlflow as views
 
 # %% [markdown]
@@ -151,7 +152,8 @@ views.layer_per_device(experiments.layer_per_device(QUICK))
 
 # %% [markdown]
 # Filling and draining the pipeline keeps even the simulation below the ideal. It leaves out the executor's
-# own costs and the ops around each product, which the paper's GPUs and our cores both pay.
+# own costs and the ops around each product, which the paper's GPUs and our cores both pay. The measured line
+# stops at this machine's core count, and falls below 1 if the cores are busy or the layers tiny.
 #
 # ## Swapping
 #
@@ -188,6 +190,12 @@ views.swap_timeline(experiments.swap_timeline(QUICK))
 # engines that take nothing from its kernels. Writing a file takes a core, so here it is free only when one is
 # idle. That the two panels show similar milliseconds is chance: the models and machines differ.
 #
+# The same experiments as recorded on a GPU, if this copy has recordings:
+
+# %%
+OnAGpu("controlflow.parallel_iterations", "controlflow.layer_per_device", "controlflow.swapping")
+
+# %% [markdown]
 # ## Your own code
 #
 # Put `with cf.device(...)` where you like, or let `placement` choose. A loop's body exports as plain data,

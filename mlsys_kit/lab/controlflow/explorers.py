@@ -22,7 +22,7 @@ def step_through(graph: FunctionGraph, tick: int = 0) -> Explorer:
 
     def draw(tick: int) -> list[Any]:
         now = [firing for firing in firings if firing.wave == tick]
-        return [token_table(now), with_tokens(diagram, graph.vertices, now)]
+        return [with_tokens(diagram, graph.vertices, now), token_table(now)]
 
     return Explorer(draw, {"tick": slider("tick", range(firings[-1].wave + 1), tick)})
 
@@ -58,9 +58,9 @@ def pipeline() -> Explorer:
     graphs = {rows: function.graph(torch.randn(rows, 256), torch.tensor(8)) for rows in (64, 256, 1024)}
 
     def draw(limit: int, rows: int) -> Any:
+        graphs[rows].firings(limit)  # wakes the workers and warms their caches
         return views.device_timeline(graphs[rows].firings(limit), graphs[rows].home)
 
-    graphs[256].firings()  # starts the workers
     controls = {"limit": slider("parallel iterations", LIMITS, 4), "rows": slider("batch", graphs, 256)}
     return Explorer(draw, controls)
 
