@@ -3,6 +3,7 @@
 import copy
 import html
 import itertools
+import math
 import random
 import re
 import reprlib
@@ -118,7 +119,13 @@ def _as_html(text: str) -> str:
 
 
 def _arguments(case: tuple[Any, ...]) -> str:
-    return f"({', '.join(map(_show, case))})"
+    """A large tensor is given by its shape, or its numbers would bury the explanation."""
+    shapes = [list(getattr(value, "shape", ())) for value in case]
+    shown = [
+        f"a tensor of shape {shape}" if math.prod(shape) > 16 else _show(value)
+        for value, shape in zip(case, shapes, strict=True)
+    ]
+    return f"({', '.join(shown)})"
 
 
 def _show(value: Any) -> str:

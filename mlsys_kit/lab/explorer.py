@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Protocol
 
 import ipywidgets as widgets
+import pandas as pd
 
 _WIDE = {"description_width": "initial"}
 
@@ -60,11 +61,11 @@ class Explorer:
         self.draw, self.controls = draw, dict(controls)
         self.parts: list[Any] = []
         self.picture = widgets.HTML()
-        self.bar = widgets.FloatProgress(max=1.0)
+        self.bar = widgets.FloatProgress(max=1.0, layout=widgets.Layout(width="140px", height="12px"))
         self.button = widgets.Button(description=button, button_style="primary") if button else None
         row = list(self.controls.values())
         if self.button:
-            row += [self.button, self.bar]
+            row.append(widgets.HBox([self.button, self.bar], layout=widgets.Layout(align_items="center")))
             self.button.on_click(lambda _: self.refresh())
         for control in self.controls.values():
             control.observe(self._control_moved, "value")
@@ -118,7 +119,8 @@ def _as_html(part: Any) -> str:
     if hasattr(part, "_repr_png_"):
         return f'<img style="max-width:100%" src="data:image/png;base64,{_base64_png(part)}">'
     style = "line-height:1.35;width:fit-content"  # at full width, JupyterLab would centre a table
-    return f'<div class="jp-RenderedHTMLCommon" style="{style}">{part._repr_html_()}</div>'
+    with pd.option_context("display.max_colwidth", None):
+        return f'<div class="jp-RenderedHTMLCommon" style="{style}">{part._repr_html_()}</div>'
 
 
 def _base64_png(part: Any) -> str:

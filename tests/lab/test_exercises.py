@@ -55,6 +55,12 @@ def test_verdicts(answer, status, message):
     assert verdict.status == status and message in verdict.message
 
 
+def test_a_large_input_is_shown_by_its_shape():
+    exercise = Exercise(lambda rng: (torch.ones(9, 9), torch.ones(2, 1)), lambda *_: 1, [])
+    shown = "On (a tensor of shape [9, 9], tensor([[1.], [1.]])) it gave 2, not 1."
+    assert exercise.check(lambda *_: 2).message == shown
+
+
 def test_an_interrupt_is_not_a_wrong_answer():
     with pytest.raises(KeyboardInterrupt):
         total.check(raising(KeyboardInterrupt))
