@@ -126,7 +126,8 @@ def measure(size, name, training, options):
         }
         start_s = time.perf_counter()
         try:
-            step = contender(who, name, work, seed, options.device)
+            own_seed = seed.clone() if training else None
+            step = contender(who, name, work, own_seed, options.device)
             got = step()
         except Exception as error:
             if who in OURS:
@@ -137,6 +138,9 @@ def measure(size, name, training, options):
         if not row["error"] < 0.02:  # rounding may change an adaptive loop's trips
             assert who not in OURS, row
             row["note"] = f"wrong by {row['error']:.0%}"
+        if training and not torch.equal(own_seed, seed):
+            assert who not in OURS, row
+            row["note"] = "overwrites the cotangent"
         if who == "ours":
             row["path"] = step.explain().path
         steps[who] = step

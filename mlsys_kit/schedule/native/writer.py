@@ -70,7 +70,8 @@ class Writer:
         """The "sum", "max" or "min" along these axes, which remain with one element each."""
         shape, dtype = _shape(value), value.dtype
         result = self.new([1 if axis in axes else extent for axis, extent in enumerate(shape)], dtype)
-        if dtype.is_floating_point and any(node.dtype != dtype for node in ir.walk(value, start)):
+        floats = {node.dtype for node in ir.walk(value, start) if node.dtype.is_floating_point}
+        if dtype.is_floating_point and len(floats) > 1:
             raise NotImplementedError("a reduction of mixed types")  # the generator's statements have one
         if dtype.is_floating_point and result.size < torch.Size(shape).numel():
             self.block.append(_over(ir.Reduce(result, kind, value, start), shape))
