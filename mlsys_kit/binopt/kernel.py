@@ -56,6 +56,9 @@ class Kernel:
             dispatcher = self._dispatchers.get(device) or self.dispatcher(device)
             dispatcher.launch(self.signature.key(packed), sizes, packed)
 
+    def __call__(self, *_arguments: Any) -> None:
+        raise TypeError("A launch needs its sizes: kernel[blocks, threads](*arguments).")
+
     def dispatcher(self, device: torch.device | str | None) -> Dispatcher:
         """The first use of a device compiles the original for it."""
         device = torch.empty(0, device=device or default_device()).device  # `cuda` becomes `cuda:0`

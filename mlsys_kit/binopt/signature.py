@@ -39,17 +39,25 @@ _MAYBE_POINTERS = (".u64", ".s64", ".b64")  # bare PTX does not always tell
 _UNSIGNED_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
 
-@functools.lru_cache(maxsize=1024)
 def dimensions(configuration: tuple[Any, ...]) -> tuple[int, ...]:
     """The seven numbers of HEADER, from `blocks, threads` or `blocks, threads, shared_bytes`."""
+    try:
+        return _dimensions(configuration)
+    except TypeError:
+        raise TypeError(
+            "Launch with kernel[blocks, threads], each an int or a tuple of up to three ints, "
+            f"not {configuration!r}."
+        ) from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _dimensions(configuration: tuple[Any, ...]) -> tuple[int, ...]:
     try:
         blocks, threads, *shared = configuration
         grid, block = ([*sizes, 1, 1][: max(3, len(sizes))] for sizes in map(_as_tuple, (blocks, threads)))
         gx, gy, gz, bx, by, bz, shared_bytes = map(operator.index, (*grid, *block, *(shared or [0])))
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"Launch with kernel[blocks, threads], each an int or up to three ints, not {configuration!r}."
-        ) from None
+    except ValueError:  # too few or too many
+        raise TypeError from None
     if not (0 <= gx < 1 << 31 and 0 <= gy < 1 << 16 and 0 <= gz < 1 << 16):
         raise ValueError(
             f"A grid has 0 to 2**31 - 1 blocks along x and 0 to 65,535 along y and z, not {blocks}."

@@ -17,8 +17,14 @@ _C_HEADERS = ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", 
 _HEADERS = [
     "cuda.h",
     "cuda_runtime.h",
+    "algorithm",
+    "limits",
     *(form.format(name) for name in _C_HEADERS for form in ("{}.h", "c{}")),
 ]
+_NO_HOST_CODE = (
+    "\nOnly device code is compiled: leave out `main`, launchers and their headers. "
+    'For your own headers or the CUDA Toolkit\'s, pass flags=["-Ifolder"].'
+)
 # PTX forgets C's types, so the compiler is asked to spell them into a string. Taking the kernel's address
 # instantiates it, if it is a template, and shows its mangled name.
 _SIGNATURE = """
@@ -65,6 +71,8 @@ def read(source: str, name: str, flags: tuple[str, ...] = ()) -> Program:
         )
     if "\0" in source:
         raise KernelError("The source holds a NUL character. Was a UTF-16 file read as UTF-8?")
+    if re.fullmatch(r"[^\n;{]*\.(cu|cuh|ptx)", source):
+        raise KernelError(f"source is the kernel's text, not a file name. Read {source} first.")
     source = re.sub(r"\r\n?", "\n", source.removeprefix("\ufeff"))
     if re.search(r"^[ \t]*\.version\s+\d", source, re.MULTILINE):
         return _from_ptx(source, name)
@@ -98,14 +106,20 @@ def to_ptx(source: str, name: str, flags: tuple[str, ...] = ()) -> str:
     # The oldest architecture that every NVRTC knows, unless the flags ask for more: its PTX runs on any card.
     arch = next((flag.partition("=")[2] for flag in flags if flag.startswith("-arch=")), "compute_75")
     options = [flag for flag in flags if not flag.startswith("-arch=")]
-    options += ["-lineinfo", *([f"-I{folder}"] if (folder := cuda.header_folder()) else [])]
+    options += [
+        "-lineinfo",
+        "--pre-include=implicit.h",
+        *([f"-I{folder}"] if (folder := cuda.header_folder()) else []),
+    ]
     headers = dict.fromkeys(_HEADERS, (BUILT_IN / "standard.h").read_text(encoding="utf-8"))
+    headers["implicit.h"] = (BUILT_IN / "implicit.h").read_text(encoding="utf-8")
     whole = source + _SIGNATURE.replace("NAME", name)
     try:
         text = cuda.compile_source(whole, arch, *options, output="ptx", name=_FILE, headers=headers).decode()
     except cuda.CudaError as error:
         if not re.search(r"^name\(\d+\): error", str(error), re.MULTILINE) or f"{_FILE}(" in str(error):
-            raise KernelError(f"{name} does not compile:\n{error}") from None
+            host_code = re.search("host functions are not allowed|cannot open source file", str(error))
+            raise KernelError(f"{name} does not compile:\n{error}{_NO_HOST_CODE * bool(host_code)}") from None
         known = ", ".join(re.findall(r"__global__[^;{]*?(?<![\w])([A-Za-z]\w*)\s*\(", source)) or "none"
         raise KernelError(
             f"The source has no single kernel called {name}. It has: {known}. "

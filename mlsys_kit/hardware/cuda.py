@@ -156,7 +156,8 @@ class Function:
 
         self._driver, self._module, self.device = driver, None, device
         with torch.cuda.device(device):
-            torch.cuda.current_stream().query()  # makes torch's context current in this thread
+            if not torch.cuda.is_current_stream_capturing():  # a query would spoil the capture
+                torch.cuda.current_stream().query()  # makes torch's context current in this thread
             self._context = check(driver.cuCtxGetCurrent())
             self._module = check(driver.cuModuleLoadData(image + b"\0"))
         self.handle = check(driver.cuModuleGetFunction(self._module, name.encode()))

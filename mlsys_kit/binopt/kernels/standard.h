@@ -12,11 +12,6 @@ typedef unsigned int uint32_t;
 typedef unsigned long long uint64_t;
 typedef unsigned long long uintptr_t;
 namespace std { using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t, ::size_t; }
-#define INT_MAX 2147483647
-#define INT_MIN (-INT_MAX - 1)
-#define UINT_MAX 4294967295u
-#define LLONG_MAX 9223372036854775807ll
-#define LLONG_MIN (-LLONG_MAX - 1)
 #define INT32_MAX INT_MAX
 #define INT32_MIN INT_MIN
 #define UINT32_MAX UINT_MAX
@@ -28,7 +23,23 @@ namespace std { using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::uint8_t, ::ui
 #define DBL_MAX 0x1.fffffffffffffp1023
 #define DBL_MIN 0x1p-1022
 #define DBL_EPSILON 0x1p-52
-#define INFINITY __int_as_float(0x7f800000)
-#define NAN __int_as_float(0x7fffffff)
-#define M_PI 3.14159265358979323846
+namespace std {
+using ::abs, ::fabs, ::floor, ::ceil, ::round, ::fmin, ::fmax, ::fmod, ::fma, ::isnan, ::isinf, ::isfinite;
+using ::sqrt, ::pow, ::exp, ::exp2, ::expm1, ::log, ::log2, ::log1p, ::erf, ::sin, ::cos, ::tan, ::tanh, ::atan2;
+template <class T> __device__ constexpr T min(T a, T b) { return b < a ? b : a; }
+template <class T> __device__ constexpr T max(T a, T b) { return a < b ? b : a; }
+template <class T> struct numeric_limits;
+#define BINOPT_LIMITS(T, LOWEST, MIN, MAX, EPSILON, INFINITE) \
+  template <> struct numeric_limits<T> { \
+    __device__ static constexpr T lowest() { return LOWEST; } \
+    __device__ static constexpr T min() { return MIN; } \
+    __device__ static constexpr T max() { return MAX; } \
+    __device__ static constexpr T epsilon() { return EPSILON; } \
+    __device__ static T infinity() { return INFINITE; } \
+  };
+BINOPT_LIMITS(float, -FLT_MAX, FLT_MIN, FLT_MAX, FLT_EPSILON, INFINITY)
+BINOPT_LIMITS(double, -DBL_MAX, DBL_MIN, DBL_MAX, DBL_EPSILON, INFINITY)
+BINOPT_LIMITS(int, INT_MIN, INT_MIN, INT_MAX, 0, 0)
+BINOPT_LIMITS(long long, LLONG_MIN, LLONG_MIN, LLONG_MAX, 0, 0)
+}
 #endif
