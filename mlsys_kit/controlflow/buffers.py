@@ -127,7 +127,8 @@ class _State:
 
     def pop(self) -> list[torch.Tensor]:
         top = self.buffers[self.stack, "top"].sub_(1)
-        return [self.buffers[key].index_select(0, top[None])[0] for key in self.owner.columns(self.stack)]
+        rows = [self.buffers[key].index_select(0, top[None])[0] for key in self.owner.columns(self.stack)]
+        return list(map(_as_traced, rows, self.owner.plan.stacks[self.stack]))
 
     def check(self, holds: torch.Tensor, message: str, kind: type[Exception] = RuntimeError) -> None:
         """A device-side assertion would end the CUDA context, so note the failure for the host."""
@@ -153,6 +154,13 @@ class _State:
 
 
 _ON_DEVICE = (ops.push, ops.pop, ops.check, ops.take, ops.put, ops.add_at)
+
+
+def _as_traced(row: torch.Tensor, value: Value) -> torch.Tensor:
+    """With the strides that it was saved with, which kernels such as attention's gradient expect."""
+    if value.strides and _is_dense(value):
+        return row.new_empty_strided(value.shape, value.strides).copy_(row)
+    return row
 
 
 def _is_dense(value: Value) -> bool:

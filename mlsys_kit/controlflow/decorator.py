@@ -53,6 +53,10 @@ class _Cache:
         except TypeError:
             return thing
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved model traces again."""
+        return _Cache, ()
+
     def _forget(self, key: Any) -> None:
         self.traces.pop(key, None)
         self._references.pop(key, None)
@@ -131,8 +135,12 @@ class Function:
         before = Snapshot([])
         try:
             before = Snapshot(roots)
+            if "manual_seed" in before.names:
+                raise Untraceable("it seeds a random generator", "")
             names = self._names(len(leaves)) if structure is None else [""] * len(leaves)
             traced = trace(flat_function, leaves, names, self.options.devices)
+            if before.drawn_from():
+                raise Untraceable("it draws Python's or NumPy's random numbers; use torch.rand", "")
             after = Snapshot(roots)
             if after.holds_traced_tensor():
                 raise Untraceable("it stores a tensor outside itself, where a graph could only return it", "")
@@ -201,7 +209,8 @@ def _modes() -> tuple[Any, ...]:
     casts = internals.autocast_is_on() and [
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
     ]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), casts and tuple(casts), current_device.get()
+    defaults = torch.get_default_dtype(), internals.function_mode_count() and torch.get_default_device()
+    return torch.is_grad_enabled(), defaults, casts and tuple(casts), current_device.get()
 
 
 def _leaf_key(leaf: Any) -> Any:

@@ -9,6 +9,16 @@ from dataclasses import dataclass, field, replace
 from mlsys_kit.controlflow import ops
 from mlsys_kit.controlflow.graph import Cond, Graph, Loop, Op, Region, Value, all_ops
 
+# A capture that meets one of these fails, and torch does not always clean up after a failed capture.
+_WAIT_FOR_THE_HOST = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "_linalg_eigvals"}
+_WAIT_FOR_THE_HOST |= {
+    "linalg_lstsq",
+    "linalg_pinv",
+    "linalg_matrix_exp",
+    "_cholesky_solve_helper",
+    "_ctc_loss",
+}
+
 
 def move(*values: object) -> tuple[object, ...]:
     """Assigns several variables at once."""
@@ -56,6 +66,8 @@ def obstacle(*graphs: Graph) -> str | None:
         for op in found:
             if ops.is_random(op):
                 return f"{op.name} draws random numbers ({op.line})"
+            if op.name in _WAIT_FOR_THE_HOST:
+                return f"{op.name} reads a result on the host ({op.line})"
         if {ops.push, ops.pop} <= {op.target for op in found}:
             return "it takes the gradient of a loop itself"
     return None

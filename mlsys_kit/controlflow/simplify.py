@@ -40,7 +40,7 @@ _READS_ONLY_THE_SHAPE = {
 
 
 def simplify(region: Region) -> Region:
-    region = rewrite(region, _forget_templates)
+    region = rewrite(rewrite(region, _forget_templates), _forget_seeds)
     region = prune(_share_repeats(_forward_copies(region)))
     return prune(hoist(prune(fuse_sums(region))))
 
@@ -58,6 +58,15 @@ def _forget_templates(node: Node) -> list[Node]:
         template = ops.filled(node.args[0].twin(), 0, node)
         return [template, replace(node, args=(*template.outputs, *node.args[1:]))]
     return [node]
+
+
+def _forget_seeds(node: Node) -> list[Node]:
+    """A GPU's attention returns a seed even with no dropout, on a device that the trace gets wrong."""
+    if not isinstance(node, Op) or "scaled_dot_product" not in node.name or ops.is_random(node):
+        return [node]
+    seeds = [output for output in node.outputs if output.dtype in (torch.int64, torch.uint64)]
+    outputs = tuple(output.twin() if output in seeds else output for output in node.outputs)
+    return [replace(node, outputs=outputs), *(ops.filled(seed, 0, node) for seed in seeds)]
 
 
 def _forward_copies(region: Region) -> Region:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +24,8 @@ DEPENDS_ON_DATA = (DataDependentOutputException, DynamicOutputShapeException)
 real_tensors = _disable_current_modes
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # ops skip all bookkeeping for gradients
 without_autocast = torch._C._DisableAutocast
+under_torch_func = torch._C._are_functorch_transforms_active
+function_mode_count = torch._C._len_torch_function_stack  # a default device is such a mode
 autocast_is_on = torch._C._is_any_autocast_enabled
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 next_autograd_number = torch._C._autograd._get_sequence_nr  # autograd numbers its nodes as it makes them
@@ -38,10 +41,20 @@ def is_transformed() -> bool:
     """Whether something else wants to see each op: torch.func, forward AD, a dispatch mode or Dynamo."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
+        or under_torch_func()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack() > 0
     )
+
+
+_one_trace_at_a_time = threading.RLock()  # each sets and restores flags that all threads share
+
+
+class _Functionalize(FunctionalTensorMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._linalg_check_errors.default:  # our graphs keep checks with no token
+            return func(unwrap(args[0], catch_up=True), *args[1:], **kwargs or {})
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 class Recorder(FakeTensorMode):
@@ -72,22 +85,18 @@ class Recorder(FakeTensorMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints each exception that it raises
-        was_disabled, log.disabled = log.disabled, True
         grad_mode = torch.is_grad_enabled()
-        try:
-            with (
-                torch.inference_mode(False),
-                torch.set_grad_enabled(grad_mode),
-                torch.autograd.set_multithreading_enabled(False),
-                torch.autograd._force_original_view_tracking(True),  # or writes to views need as_strided
-                _without_mkldnn(),
-                self,
-                FunctionalTensorMode(),
-            ):
-                yield
-        finally:
-            log.disabled = was_disabled
+        with (
+            _one_trace_at_a_time,
+            _shared_flags(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad_mode),
+            torch.autograd.set_multithreading_enabled(False),
+            torch.autograd._force_original_view_tracking(True),  # or writes to views need as_strided
+            self,
+            _Functionalize(),
+        ):
+            yield
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...] | None, **options: Any) -> Any:
         """A fake tensor, made without recording an op."""
@@ -98,14 +107,17 @@ class Recorder(FakeTensorMode):
 
 
 @contextlib.contextmanager
-def _without_mkldnn() -> Iterator[None]:
-    """oneDNN's LSTM op saves what its backward needs only in grad mode, which is off when a graph runs."""
+def _shared_flags() -> Iterator[None]:
+    log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints each exception that it raises
+    was_disabled, log.disabled = log.disabled, True
+    # oneDNN's LSTM op saves what its backward needs only in grad mode, which is off when a graph runs.
     enabled = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
     try:
         yield
     finally:
         torch._C._set_mkldnn_enabled(enabled)
+        log.disabled = was_disabled
 
 
 def wrap(fake: Any) -> torch.Tensor:

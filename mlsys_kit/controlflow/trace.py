@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from mlsys_kit.controlflow import ops
@@ -25,6 +26,7 @@ CONSTANTS = (
     bytes,
     type(None),
     range,
+    np.generic,
     enum.Enum,
     torch.dtype,
     torch.device,

@@ -9,10 +9,9 @@ import torch
 from mlsys_kit.controlflow import gradients
 from mlsys_kit.controlflow.errors import TraceError, Untraceable
 from mlsys_kit.controlflow.graph import Cond, Loop, Value
+from mlsys_kit.controlflow.python_numbers import DTYPES, is_number, marked
 from mlsys_kit.controlflow.torch_internals import pytree
 from mlsys_kit.controlflow.tracer import Scope, StandIn, Tracer
-
-_NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,8 @@ def trace_cond(
     node = Cond(name, chosen, (regions[0], regions[1]), outputs)
     with tracer.sites.calling(name):
         tensors = gradients.add_cond(tracer, node, scopes, results)
-    return _hand_back(tensors, leaves, slots, structure, list(written.values()))
+    numbers = [is_number(one) and is_number(other) for one, other in zip(leaves, others, strict=True)]
+    return _hand_back(tensors, leaves, slots, numbers, structure, list(written.values()))
 
 
 def trace_while(tracer: Tracer, test: Callable[..., Any], body: Callable[..., Any], state: Any) -> Any:
@@ -59,13 +59,14 @@ def trace_while(tracer: Tracer, test: Callable[..., Any], body: Callable[..., An
     name, count = tracer.scope.new_name("while"), len(leaves)
     slots = [Value.of(leaf).twin(strides=None) if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
     needs_grad = [_requires_grad(leaf) and torch.is_grad_enabled() for leaf in leaves]
+    numbers = list(map(is_number, leaves))  # in every trip
 
     def enter(scope: Scope) -> tuple[list[StandIn], Any]:
         stand_ins = {k: tracer.stand_in(slot, needs_grad[k]) for k, slot in enumerate(slots) if slot}
         scope.borrowed = {id(leaves[k]): stand_ins[k] for k in range(count, len(leaves))}
         for k in range(count, len(leaves)):
             stand_ins[k].outer = leaves[k]
-        seen = [stand_ins[k].tensor if slots[k] else leaves[k] for k in range(count)]
+        seen = [marked(stand_ins[k].tensor, numbers[k]) if slots[k] else leaves[k] for k in range(count)]
         return list(stand_ins.values()), pytree.tree_unflatten(seen, structure)
 
     while True:
@@ -78,7 +79,7 @@ def trace_while(tracer: Tracer, test: Callable[..., Any], body: Callable[..., An
             written = [each.outer for each in tracer.written() if id(each.outer) not in known]
             returned += [tracer.local(outer) for outer in (*leaves[count:], *written)]
         leaves += written
-        assumed = [slot and slot.layout for slot in slots], needs_grad
+        assumed = [slot and slot.layout for slot in slots], needs_grad, numbers
         before = [slot or leaf for slot, leaf in zip([*slots, *[None] * len(written)], leaves, strict=True)]
         found = [
             _common_type(*pair, "from one iteration to the next")
@@ -88,7 +89,8 @@ def trace_while(tracer: Tracer, test: Callable[..., Any], body: Callable[..., An
             old or _requires_grad(new)
             for old, new in zip([*needs_grad, *map(_requires_grad, written)], returned, strict=True)
         ]
-        if assumed == ([slot and slot.layout for slot in found], needs_grad):
+        numbers = [old and is_number(new) for old, new in zip(numbers, returned, strict=False)]
+        if assumed == ([slot and slot.layout for slot in found], needs_grad, numbers):
             break
         slots = found
 
@@ -110,7 +112,7 @@ def trace_while(tracer: Tracer, test: Callable[..., Any], body: Callable[..., An
     )
     with tracer.sites.calling(name):
         tensors = gradients.add_loop(tracer, node, scope, variables, initial, results)
-    return _hand_back(tensors, leaves[:count], slots[:count], structure, leaves[count:])
+    return _hand_back(tensors, leaves[:count], slots[:count], numbers, structure, leaves[count:])
 
 
 def call(tracer: Tracer, function: Callable[..., Any], *args: Any) -> Any:
@@ -124,12 +126,13 @@ def _hand_back(
     tensors: list[torch.Tensor],
     leaves: list[Any],
     slots: list[Value | None],
+    numbers: list[bool],
     structure: Any,
     written: list[Any],
 ) -> Any:
     """A node's outputs are the tensors among `leaves`, then the new contents of the `written` tensors."""
     remaining = iter(tensors)
-    result = [next(remaining) if slot else leaf for leaf, slot in zip(leaves, slots, strict=True)]
+    result = [marked(next(remaining), numbers[k]) if slot else leaves[k] for k, slot in enumerate(slots)]
     for outer, content in zip(written, remaining, strict=True):
         outer.copy_(content)
     return pytree.tree_unflatten(result, structure)
@@ -154,9 +157,15 @@ def _common_type(first: Any, second: Any, where: str) -> Value | None:
     """The type of a value that is either of these, or None if both are the same Python constant."""
     pair = [Value.of(each) if isinstance(each, torch.Tensor) else each for each in (first, second)]
     values = [each for each in pair if isinstance(each, Value)]
-    numbers: list[Any] = [each for each in pair if type(each) in _NUMBER_TYPES]
+    numbers: list[Any] = [each for each in pair if type(each) in DTYPES]
     if len(numbers) == 2 and (type(first), first) != (type(second), second):
-        return Value(dtype=torch.promote_types(*(_NUMBER_TYPES[type(number)] for number in numbers)))
+        return Value(dtype=torch.promote_types(*(DTYPES[type(number)] for number in numbers)))
+    if (
+        first is not second
+        and hasattr(first, "__dataclass_fields__")
+        and not isinstance(first, Value | Blank)
+    ):
+        raise Untraceable(f"its state has a {type(first).__name__}; make that a NamedTuple or a dict")
     if not values and (first is second or (type(first) is type(second) and first == second)):
         return None
     if len(values) + len(numbers) + pair.count(Blank()) < 2:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from mlsys_kit.controlflow import indexing, ops
+from mlsys_kit.controlflow import indexing, ops, python_numbers
 from mlsys_kit.controlflow import torch_internals as internals
 from mlsys_kit.controlflow.devices import Site, Sites
 from mlsys_kit.controlflow.errors import TraceError, Untraceable, is_library, user_line
@@ -134,13 +134,14 @@ class Tracer(torch.overrides.TorchFunctionMode):
                 tensor = self.local(tensor)
                 value = self.value(tensor)
         elif traced:
-            raise TraceError("this tensor was made inside a branch or a loop body. Return it from there.")
+            raise Untraceable("a branch or a loop body stores a tensor outside itself; return it instead")
         elif type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             raise Untraceable("it uses a sparse tensor or a tensor subclass")
         else:
             value = Value.of(tensor, name)
         if id(tensor) not in scope.borrowed:
             scope.borrowed[id(tensor)] = self.stand_in(value, tensor.requires_grad, tensor)
+            python_numbers.marked(scope.borrowed[id(tensor)].tensor, python_numbers.is_number(tensor))
         return scope.borrowed[id(tensor)].tensor
 
     def written(self) -> list[StandIn]:
@@ -176,14 +177,25 @@ class Tracer(torch.overrides.TorchFunctionMode):
         if name in _READS_DATA and (asked := _asked_by_user(name, sys._getframe(1))):
             raise TraceError(
                 f"{asked.strip('_')}() needs a tensor's value, which is not known while tracing. "
-                "Use cf.cond for `if` and cf.while_loop for `while`, and keep other values as tensors."
+                "Use cf.cond for `if`, cf.while_loop for `while`, and & | ~ for `and`, `or` and `not`. "
+                "Keep other values as tensors."
             )
         if func.__name__ == "__set__" or (name in _TOUCHES_AUTOGRAD and func is not torch.autograd.grad):
             raise Untraceable(f"it uses .{name}")
+        if internals.under_torch_func():
+            raise Untraceable("it calls torch.func; torch.autograd.grad can be traced")
+        if name == "_is_all_true":  # how torch.distributions checks its arguments
+            with self.user_code(False):
+                check(self.local(args[0]).all(), "a distribution was given an invalid value")
+            return True
         with self.user_code(False), self._calling(func, name):
             args, kwargs = pytree.tree_map_only(torch.Tensor, self.local, (args, kwargs or {}))
             if name in ("__getitem__", "__setitem__"):
                 args = (*self.indices.select(args[0], args[1], self.value), *args[2:])
+            if name in python_numbers.OPERATORS and not kwargs and python_numbers.among(args):
+                return python_numbers.operate(func, name, args)
+            if func is torch.gru_cell and args[0].is_cuda:
+                func = _gru_cell
             return func(*args, **kwargs)
 
     def _calling(self, func: Any, name: str) -> contextlib.AbstractContextManager[None]:
@@ -203,8 +215,9 @@ class Tracer(torch.overrides.TorchFunctionMode):
             raise Untraceable("a shape or a Python value depends on a tensor's data") from None
         unpack = isinstance(result, tuple | list)
         fakes = list(result) if unpack else [] if result is None else [result]
-        if not all(fake is None or isinstance(fake, torch.Tensor) for fake in fakes):
+        if all(fake is not None and not isinstance(fake, torch.Tensor) for fake in fakes) and fakes:
             return result  # a question about shapes, or about a constant
+        fakes = [fake if isinstance(fake, torch.Tensor) else None for fake in fakes]  # attention adds sizes
         outputs = tuple(Value() if fake is None else Value.of(fake) for fake in fakes)
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (tuple(args), kwargs))
         source = args[0] if target in _COPIES else args[1] if target is aten.copy.default else None
@@ -227,6 +240,14 @@ class Tracer(torch.overrides.TorchFunctionMode):
         # Real data, such as the list in `torch.tensor([1, 2])`, becomes an input of the graph.
         constant = StandIn(Value.of(tensor), tensor, tensor, tensor)
         return self.root.borrowed.setdefault(id(tensor), constant).value
+
+
+def _gru_cell(x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> torch.Tensor:
+    """A GPU's own op for this has no shape rule, so it cannot run on tensors without data."""
+    x_reset, x_update, x_new = torch.nn.functional.linear(x, w_ih, b_ih).chunk(3, 1)
+    h_reset, h_update, h_new = torch.nn.functional.linear(h, w_hh, b_hh).chunk(3, 1)
+    new = torch.tanh(x_new + torch.sigmoid(x_reset + h_reset) * h_new)
+    return new + torch.sigmoid(x_update + h_update) * (h.to(new.dtype) - new)  # the cast is for autocast
 
 
 def _asked_by_user(name: str, caller: Any) -> str | None:

@@ -7,11 +7,13 @@ its code names. A place that held a tensor is read again at every call, so rebin
 import contextlib
 import dis
 import functools
+import random
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from mlsys_kit.controlflow.errors import Untraceable, is_library
@@ -19,6 +21,7 @@ from mlsys_kit.controlflow.torch_internals import FunctionalTensor, module_table
 from mlsys_kit.controlflow.trace import CONSTANTS
 
 MAX_PLACES = 200_000
+MAX_ARRAY_BYTES = 16 * 2**20
 _ABSENT = object()
 _ALWAYS_NAMED = {"__call__", "forward", "backward", "training", "__getitem__", "__getattr__", "__iter__"}
 
@@ -36,6 +39,19 @@ class _Cell:
         self.cell.cell_contents = value
 
 
+class _Contents:
+    """A digest of a set or a NumPy array, which can change while staying the same object and size."""
+
+    def __init__(self, owner: set[Any] | np.ndarray) -> None:
+        if isinstance(owner, np.ndarray) and owner.nbytes > MAX_ARRAY_BYTES:
+            raise Untraceable("it can reach a NumPy array too large to watch; pass a tensor", "")
+        self.owner = owner
+
+    def __getitem__(self, _key: None) -> int:
+        owner = self.owner
+        return hash(frozenset(owner) if isinstance(owner, set) else (owner.shape, owner.tobytes()))
+
+
 def _read(holder: Any, key: Any) -> Any:
     try:
         return holder[key]
@@ -48,6 +64,7 @@ class Snapshot:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.names = set(_ALWAYS_NAMED)
+        self.generators: dict[Any, Any] = {each: _state(each) for each in (random, np.random)}
         known = 0
         while known < len(self.names):  # a method met late may name an attribute of an object met early
             known = len(self.names)
@@ -68,7 +85,11 @@ class Snapshot:
         return [value for _, _, value in found]
 
     def _visit(self, thing: Any) -> Iterator[Any]:
-        if isinstance(thing, dict | list | deque | set):
+        if isinstance(thing, set | np.ndarray):
+            self._note(_Contents(thing), [None])
+        if isinstance(thing, random.Random | np.random.RandomState | np.random.Generator):
+            self.generators[thing] = _state(thing)
+        elif isinstance(thing, dict | list | deque | set):
             self.containers.append((thing, dict(thing) if isinstance(thing, dict) else list(thing)))
             if not isinstance(thing, set):
                 yield from self._note(thing, list(thing) if isinstance(thing, dict) else range(len(thing)))
@@ -125,8 +146,14 @@ class Snapshot:
     def holds_traced_tensor(self) -> bool:
         return any(isinstance(value, FunctionalTensor) for _, _, value in self.places)
 
+    def drawn_from(self) -> list[Any]:
+        """Python's and NumPy's random generators that have moved on since."""
+        return [each for each, state in self.generators.items() if repr(_state(each)) != repr(state)]
+
     def restore(self) -> None:
         """Undo what tracing did to Python's state."""
+        for generator in self.drawn_from():
+            _set_state(generator, self.generators[generator])
         for container, copy in self.containers:
             if len(container) != len(copy):
                 container.clear()
@@ -137,6 +164,21 @@ class Snapshot:
                     TypeError, AttributeError
                 ):  # a class's attributes are read-only here
                     holder.__delitem__(key) if value is _ABSENT else holder.__setitem__(key, value)
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, random.SystemRandom):
+        return None
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
 
 
 class _Slots:
@@ -202,7 +244,7 @@ def signature(tensor: Any) -> tuple[Any, ...]:
 def constant_key(value: Any) -> Any:
     """Tells 1 from 1.0 and True, and 0.0 from -0.0, and finds NaN equal to itself."""
     return (
-        (type(value), repr(value) if isinstance(value, float) else value)
+        (type(value), repr(value) if isinstance(value, float | np.floating) else value)
         if isinstance(value, CONSTANTS)
         else None
     )

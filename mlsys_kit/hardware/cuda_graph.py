@@ -3,10 +3,12 @@
 Torch captures each straight piece of work. The pieces go, as child graphs, into a graph built here.
 """
 
+import contextlib
 import ctypes
 import functools
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +25,8 @@ extern "C" __global__ void set_condition(
   cudaGraphSetConditional(handle, first <= *value && *value <= last);
 }
 """
+
+_one_capture_at_a_time = threading.Lock()  # they share a stream
 
 
 @dataclass(frozen=True)
@@ -42,16 +46,20 @@ class CudaGraphs:
 
         self.device, self._driver = device, driver
         self._pool = torch.cuda.graph_pool_handle()  # pieces run one at a time, so they can share scratch
+        self._first: torch.cuda.CUDAGraph | None = None  # torch refuses a pool once all its graphs have gone
 
     def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """Record the kernels of `work` without running them. It must have run before, and return nothing."""
         piece = torch.cuda.CUDAGraph(keep_graph=True)
         with (
+            _one_capture_at_a_time,
+            _own_workspace(),
             torch.cuda.device(self.device),
             torch.cuda.stream(stream := _capture_stream(self.device)),  # restored even if the capture raises
             torch.cuda.graph(piece, self._pool, stream, capture_error_mode="thread_local"),
         ):
             work()
+        self._first = self._first or piece
         return piece
 
     def when(self, register: torch.Tensor, first: int, last: int, nodes: Sequence[Any]) -> Conditional:
@@ -121,6 +129,19 @@ class CudaGraphs:
         params.gridDimX = params.gridDimY = params.gridDimZ = 1
         params.blockDimX = params.blockDimY = params.blockDimZ = 1
         return [check(self._driver.cuGraphAddKernelNode(graph, after, len(after), params))]
+
+
+@contextlib.contextmanager
+def _own_workspace() -> Iterator[None]:
+    """Make cuBLAS take its scratch from this capture's pool, as torch's own graph trees do.
+
+    Torch keeps one workspace for each stream, and frees it with whichever graph of that stream goes first.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @functools.cache
