@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 import pandas as pd
 import torch
+import torch.distributed as dist
 
 from mlsys_kit import monitor
 from mlsys_kit.experiments import monitor as experiments
@@ -130,6 +131,33 @@ def overhead(options):
     show(rows, "application", "ranks", "step_ms", "overhead_%", "low", "high")
 
 
+def messages(_options):
+    """What the monitor adds to a call and its wait, in the calling thread's processor time, on two ranks."""
+
+    def added_us():
+        out, into, other = torch.ones(4), torch.ones(4), 1 - dist.get_rank()
+
+        def swap():
+            for request in [dist.irecv(into, other), dist.isend(out, other)]:
+                request.wait()
+
+        def time_us(call, context):
+            with context:
+                start_s = time.thread_time()
+                for _ in range(300):
+                    call()
+                return (time.thread_time() - start_s) / 300 * 1e6
+
+        def added(call):
+            return time_us(call, monitor.Monitor()) - time_us(call, contextlib.nullcontext())
+
+        calls = {"isend or irecv": (swap, 2), "all_reduce": (lambda: dist.all_reduce(into.zero_()), 1)}
+        return [(name, np.median([added(call) for _ in range(5)]) / n) for name, (call, n) in calls.items()]
+
+    with Ranks(2) as ranks:
+        show(ranks.run(added_us)[0], "call", "added_us")
+
+
 def launches(options):
     """From the start to a printed summary. On a CPU both tools time each op; on a GPU, each kernel."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -241,7 +269,7 @@ def merge(_options):
 
 
 if __name__ == "__main__":
-    everything = traces, regions, overhead, launches, memory, faults, gpu_faults, accuracy, merge
+    everything = traces, regions, overhead, messages, launches, memory, faults, gpu_faults, accuracy, merge
     parts = {part.__name__: part for part in everything}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)

@@ -29,7 +29,8 @@ FIXES = {
     "copy on a second stream with non_blocking=True.",
     "tiny kernels": "Runs of kernels that each take less time than their launch. Fuse them with "
     "torch.compile, batch them, or replay them as a CUDA graph.",
-    "slow input": "The program waits for its DataLoader. Add workers, or prepare the data ahead of time.",
+    "slow input": "The program waits for its DataLoader. Prepare the data ahead of time, or add workers. "
+    "Starting them takes back some of the saving at each epoch, unless persistent_workers=True.",
     "straggler": "The other ranks wait for this one. Spread the work evenly.",
 }
 _SUSPECTS: dict[str, Callable[[Row], bool]] = {

@@ -26,6 +26,7 @@ class Kind(enum.IntEnum):
 NONE = -1  # no stream, no partner
 OVERFLOW = "(overflow)"
 FIRST_BATCH = "DataLoader, first batch"
+AHEAD = "DataLoader, on another thread"
 LONGEST_PATH = 1000  # characters; deeper regions are booked to the one around them
 
 EVENT = np.dtype(
@@ -96,6 +97,11 @@ def in_order(events: np.ndarray) -> np.ndarray:
     return events.take(np.argsort(events["start_ns"], kind="stable"))
 
 
+def writable(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, and one such would keep the log from being written."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 class Names(dict[str, int]):
     """`names[text]` is a text's number, and `names.texts[number]` the text. Past `limit`, all share one."""
 
@@ -106,7 +112,7 @@ class Names(dict[str, int]):
     def __missing__(self, text: str) -> int:
         with self._adding:
             if text not in self and len(self) < self.limit:
-                self.texts.append(text)
+                self.texts.append(writable(text))
                 self[text] = len(self.texts) - 1
         return self.get(text, 1)
 
@@ -135,23 +141,28 @@ def book(events: np.ndarray, regions: np.ndarray, ops: np.ndarray) -> None:
     Autograd launches the backward pass from threads of its own. So a call outside its own thread's regions
     takes the region of the main thread, which is the one that spends longest in regions.
     """
-    threads, places = np.unique(regions["thread"], return_inverse=True)
-    main = (
-        threads[np.bincount(places, regions["end_ns"] - regions["start_ns"]).argmax()] if len(threads) else 0
-    )
-    calls = (events["kind"] != Kind.REGION) & (events["kind"] < Kind.KERNEL)
-    callers = events["thread"].copy()
-    for thread in np.unique(callers[calls]):
-        own = np.flatnonzero(calls & (callers == thread))
+    their_regions, their_ops = _by_thread(regions["thread"]), _by_thread(ops["thread"])
+    lengths_ns = regions["end_ns"] - regions["start_ns"]
+    main = max(their_regions.values(), key=lambda own: lengths_ns[own].sum(), default=[])
+    calls = np.flatnonzero((events["kind"] != Kind.REGION) & (events["kind"] < Kind.KERNEL))
+    events["region"][calls] = _path_at(regions.take(main), events["start_ns"][calls])
+    for thread, places in _by_thread(events["thread"][calls]).items():
+        own = calls[places]
         times_ns = events["start_ns"][own]
-        path = _path_at(regions.compress(regions["thread"] == thread), times_ns)
-        if thread != main:
-            path = np.where(path, path, _path_at(regions.compress(regions["thread"] == main), times_ns))
-        events["region"][own] = path
-        outer = outermost(ops.compress(ops["thread"] == thread))
-        if len(outer):
+        if thread in their_regions and their_regions[thread] is not main:
+            path = _path_at(regions.take(their_regions[thread]), times_ns)
+            events["region"][own] = np.where(path, path, events["region"][own])
+        if thread in their_ops:
+            outer = outermost(ops.take(their_ops[thread]))
             at = np.searchsorted(outer["start_ns"], times_ns, "right") - 1
             events["site"][own] = np.where((at >= 0) & (times_ns < outer["end_ns"][at]), outer["site"][at], 0)
+
+
+def _by_thread(threads: np.ndarray) -> dict[int, np.ndarray]:
+    """The places of each thread. One sort finds all, as a server may have a thread for each request."""
+    order = np.argsort(threads, kind="stable")
+    distinct, firsts = np.unique(threads[order], return_index=True)
+    return dict(zip(distinct.tolist(), np.split(order, firsts)[1:], strict=True))
 
 
 def _path_at(regions: np.ndarray, times_ns: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jinja2
-import numpy as np
+import msgspec
 import pandas as pd
 
 from mlsys_kit.hardware.files import write_atomically
@@ -31,44 +31,56 @@ def csv(table: pd.DataFrame) -> str:
     return table.replace(r"^([=+\-@\t\r])", r"'\1", regex=True).to_csv(index=False)
 
 
+class _Details(msgspec.Struct, gc=False):
+    region: str
+    site: str
+    bytes: int
+    partner: int
+
+
+class _Slice(msgspec.Struct, gc=False, tag="X", tag_field="ph"):
+    cat: str
+    name: str
+    pid: int
+    tid: int
+    ts: float
+    dur: float
+    args: _Details
+
+
 def write_perfetto(path: Path, timeline: pd.DataFrame) -> None:
     """Chrome's trace format: a process for each rank, and a track for each thread and stream."""
-    tracks: dict[tuple[int, str], int] = {}
-    records = []
-    for event in timeline.itertuples():
+    on_host = timeline.stream == NONE
+    keys = ["rank", timeline.thread.where(on_host, timeline.device), "stream"]
+    slices = timeline.assign(
+        track=timeline.groupby(keys, sort=False).ngroup() + 1,
+        ts=(timeline.start_s * 1e6).round(3),
+        dur=((timeline.end_s - timeline.start_s) * 1e6).round(3),
+    )
+    details = map(_Details, *(slices[key].tolist() for key in ("region", "site", "size_bytes", "partner")))
+    columns = (slices[key].tolist() for key in ("kind", "name", "rank", "track", "ts", "dur"))
+    records: list[object] = list(map(_Slice, *columns, details))
+    for first in slices.drop_duplicates("track").itertuples():
         track = (
-            f"thread {event.thread}" if event.stream == NONE else f"GPU {event.device} stream {event.stream}"
+            f"thread {first.thread}" if first.stream == NONE else f"GPU {first.device} stream {first.stream}"
         )
-        place = {"pid": event.rank, "tid": tracks.setdefault((event.rank, track), len(tracks) + 1)}
-        times = {"ts": round(event.start_s * 1e6, 3), "dur": round((event.end_s - event.start_s) * 1e6, 3)}
-        details = {
-            "region": event.region,
-            "site": event.site,
-            "bytes": event.size_bytes,
-            "partner": event.partner,
-        }
-        records.append({"ph": "X", "cat": event.kind, "name": event.name, **place, **times, "args": details})
-    for (rank, track), number in tracks.items():
-        for what, name in (("process_name", f"rank {rank}"), ("thread_name", track)):
-            records.append({"ph": "M", "name": what, "pid": rank, "tid": number, "args": {"name": name}})
+        for what, name in (("process_name", f"rank {first.rank}"), ("thread_name", track)):
+            place = {"pid": first.rank, "tid": first.track}
+            records.append({"ph": "M", "name": what, **place, "args": {"name": name}})
     write_json(path, {"traceEvents": records, "format": TIMELINE_FORMAT})
 
 
 def page(profile: Profile, comparison: pd.DataFrame | None) -> str:
-    calls, ranks, matrix = profile.calls, profile.ranks, profile.matrix
-    block = -(-len(matrix) // PAGE_RANKS)
-
-    def blocks(rank: np.ndarray) -> np.ndarray:
-        return rank // block * block
-
+    calls, ranks = profile.calls, profile.ranks
+    block = -(-len({*ranks.index, *calls.partner[calls.kind == "send"]} - {NONE}) // PAGE_RANKS)
     sums = ["count", "size_bytes", "total_s"]
     by_place = calls.groupby(["region", "kind", "name", "site"])[sums].sum().nlargest(PAGE_ROWS, "total_s")
     return _template().render(
         profile=profile,
         banner=banner,
         block=block,
-        balance=ranks.groupby(blocks).mean(),
-        matrix=matrix.groupby(blocks).sum().T.groupby(blocks).sum().T,
+        balance=ranks.groupby(ranks.index // block * block).mean(),
+        matrix=profile.matrix_of_blocks(block),
         calls=profile.summary.head(PAGE_ROWS),
         places=by_place.reset_index(),
         sizes=calls[calls.size_bytes > 0].groupby(["kind", "bucket_bytes"])[sums].sum().reset_index(),

@@ -39,7 +39,10 @@ class Profile:
             )
         self.origin = self.logs[0].origin
         self.world_size = max(len(self.logs), *(log.world_size for log in self.logs))
-        self.missing_ranks = sorted(set(range(self.world_size)) - {log.rank for log in self.logs})
+
+    @cached_property
+    def missing_ranks(self) -> list[int]:
+        return sorted(set(range(self.world_size)) - {log.rank for log in self.logs})
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
@@ -104,9 +107,14 @@ class Profile:
     @cached_property
     def matrix(self) -> pd.DataFrame:
         """Bytes sent point to point, from the rank of each row to the rank of each column."""
+        return self.matrix_of_blocks(1)
+
+    def matrix_of_blocks(self, block: int) -> pd.DataFrame:
+        """`matrix` with each `block` neighbouring ranks together, for jobs whose square is too large."""
         sends = self.calls[(self.calls.kind == "send") & (self.calls.partner != NONE)]
-        everyone = sorted({*self.ranks.index, *sends.partner})
-        matrix = sends.groupby(["rank", "partner"]).size_bytes.sum().unstack(fill_value=0)
+        everyone = sorted({rank // block * block for rank in (*self.ranks.index, *sends.partner)})
+        pairs = [sends[end] // block * block for end in ("rank", "partner")]
+        matrix = sends.groupby(pairs).size_bytes.sum().unstack(fill_value=0)
         return matrix.reindex(index=everyone, columns=everyone, fill_value=0).astype(np.int64)
 
     @cached_property
@@ -114,20 +122,21 @@ class Profile:
         """The events that were kept, on one clock that starts at the first of them."""
         import pandas as pd
 
-        kinds, parts = np.array([kind.name.lower() for kind in Kind], object), []
-        for log in self.logs:
-            events, texts = np.frombuffer(log.timeline, EVENT), np.array(log.texts, object)
-            part = {field: events[field] for field in ("thread", "device", "stream", "partner", "size_bytes")}
-            words = {field: texts[events[field]] for field in ("name", "region", "site")}
-            times = {field: events[field] + log.epoch_ns for field in ("start_ns", "end_ns")}
-            parts.append(
-                pd.DataFrame({"rank": log.rank, "kind": kinds[events["kind"]], **words, **part, **times})
-            )
-        timeline = pd.concat(parts, ignore_index=True)
-        first_ns = timeline.start_ns.min()
-        return timeline.assign(
-            start_s=(timeline.pop("start_ns") - first_ns) / 1e9,
-            end_s=(timeline.pop("end_ns") - first_ns) / 1e9,
+        events = np.frombuffer(b"".join(log.timeline for log in self.logs), EVENT)
+        counts = [len(log.timeline) // EVENT.itemsize for log in self.logs]
+        kinds = np.array([kind.name.lower() for kind in Kind], object)
+        texts = np.array([text for log in self.logs for text in log.texts], object)
+        first_texts = np.repeat(np.cumsum([0, *(len(log.texts) for log in self.logs[:-1])]), counts)
+        epochs_ns = np.repeat([log.epoch_ns for log in self.logs], counts)
+        epochs_ns -= (events["start_ns"] + epochs_ns).min() if len(events) else 0
+        return pd.DataFrame(
+            {
+                "rank": np.repeat([log.rank for log in self.logs], counts),
+                "kind": kinds[events["kind"]],
+                **{field: texts[first_texts + events[field]] for field in ("name", "region", "site")},
+                **{field: events[field] for field in ("thread", "device", "stream", "partner", "size_bytes")},
+                **{f"{end}_s": (events[f"{end}_ns"] + epochs_ns) / 1e9 for end in ("start", "end")},
+            }
         )
 
     @cached_property

@@ -14,14 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils.data import dataloader
 
 from mlsys_kit.monitor import recorder as recording
-from mlsys_kit.monitor.events import FIRST_BATCH, NONE, Kind
+from mlsys_kit.monitor.events import AHEAD, FIRST_BATCH, NONE, Kind
 from mlsys_kit.monitor.hooks import wrap
 from mlsys_kit.monitor.recorder import Recorder
 
 # Dispatcher op: our name for it, and the argument whose bytes count.
 _CALLS = {
-    "send": ("isend", 0),
-    **dict.fromkeys(("recv_", "recv_any_source_"), ("irecv", 0)),
     **dict.fromkeys(("allreduce_", "allreduce_coalesced_"), ("all_reduce", 0)),
     **dict.fromkeys(
         ("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"),
@@ -38,6 +36,8 @@ _CALLS = {
     "reduce_": ("reduce", 0),
     "scatter_": ("scatter", 0),
 }
+# A method of ProcessGroup: our name for it, and the parameter that holds the partner.
+_MESSAGES = {"send": ("isend", "dstRank"), "recv": ("irecv", "srcRank"), "recv_anysource": ("irecv", "")}
 _C10D = "torch.distributed.distributed_c10d"
 _BELOW_US = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
@@ -89,11 +89,15 @@ _uncompiled(recording.region.__exit__)
 
 
 def _watch_input(undo: ExitStack, recorder: Recorder, ops: bool) -> None:
+    # A thread that reads ahead keeps nobody waiting. But work may be on the thread that started the Monitor.
+    working = {threading.main_thread().ident, threading.get_ident()}
+
     @_uncompiled
     def next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         if recording.active is not recorder:
             return original(iterator)
-        head = recorder.head(Kind.INPUT, "DataLoader" if iterator._num_yielded else FIRST_BATCH)
+        name = "DataLoader" if iterator._num_yielded else FIRST_BATCH
+        head = recorder.head(Kind.INPUT, name if threading.get_ident() in working else AHEAD)
         start_ns = now_ns()
         if ops and isinstance(_get_current_dispatch_mode(), _Ops):
             with _pop_mode_temporarily():  # timing a loader's many small ops would itself make input slow
@@ -109,7 +113,8 @@ def _watch_input(undo: ExitStack, recorder: Recorder, ops: bool) -> None:
 class _Communication:
     """Every collective passes through the dispatcher, also those that are started from C++.
 
-    There a call is only started. A blocking call then waits at once, so its event is held back for that wait.
+    Messages to one partner start in Python, and are caught there, which costs far less. In both places a call
+    is only started. A blocking call then waits at once, so its event is held back for that wait.
     """
 
     def __init__(self, undo: ExitStack, recorder: Recorder) -> None:
@@ -123,6 +128,8 @@ class _Communication:
             if hasattr(torch.ops.c10d, op):
                 kernel = self._kernel(getattr(torch.ops.c10d, op).default, name, payload)
                 library.impl(op, kernel, "BackendSelect", with_keyset=True)
+        for method, (name, peer) in _MESSAGES.items():
+            wrap(undo, dist.ProcessGroup, method, self._message(name, peer))
         wrap(undo, dist.Work, "wait", self._wait)
         undo.callback(self._release_all)
 
@@ -130,36 +137,43 @@ class _Communication:
         if self.recorder.place is None and dist.is_initialized():
             self.recorder.place = dist.get_rank(), dist.get_world_size()
 
-    def _kernel(self, op: Any, name: str, payload: int | None) -> Callable[..., Any]:
-        parameters = [argument.name for argument in op._schema.arguments]
-        peer = next(
-            (parameters.index(word) for word in ("dst", "src", "root_rank") if word in parameters), None
-        )
+    def _message(self, name: str, peer: str) -> Callable[..., Any]:
         kind = Kind.SEND if name == "isend" else Kind.COMM
 
         @_uncompiled
+        def call(original: Callable[..., Any], group: Any, tensors: list, *rest: Any, **keywords: Any) -> Any:
+            start_ns, caller = now_ns(), sys._getframe(2).f_back
+            work = original(group, tensors, *rest, **keywords)
+            blocking = caller and caller.f_code.co_name == name[1:] and caller.f_globals["__name__"] == _C10D
+            partner = _world_rank(group, rest[0] if rest else keywords[peer]) if peer else NONE
+            self._hold(start_ns, kind, name[1:] if blocking else name, _size_bytes(tensors), partner)
+            return work
+
+        return call
+
+    def _kernel(self, op: Any, name: str, payload: int | None) -> Callable[..., Any]:
+        places = {argument.name: place for place, argument in enumerate(op._schema.arguments)}
+        group, root = places.get("process_group", 0), places.get("root_rank")
+
+        @_uncompiled
         def kernel(keys: Any, *arguments: Any) -> Any:
-            start_ns, thread = now_ns(), threading.get_ident()
-            self._release(thread)
-            self._find_place()
-            caller, label = sys._getframe().f_back, name
-            if name in ("isend", "irecv") and caller and (outer := caller.f_back):
-                blocking = outer.f_code.co_name == name[1:] and outer.f_globals["__name__"] == _C10D
-                label = name[1:] if blocking else name
-            elif caller is None or caller.f_code.co_name == "_engine_run_backward":
+            start_ns, caller, partner = now_ns(), sys._getframe().f_back, NONE
+            if caller is None or caller.f_code.co_name == "_engine_run_backward":
                 self._watch_backward()
+            if root is not None:
+                partner = _world_rank(dist.ProcessGroup.unbox(arguments[group]), arguments[root])
             size_bytes = 0 if payload is None else _size_bytes(arguments[payload])
-            partner = (
-                NONE
-                if peer is None
-                else _world_rank(arguments[parameters.index("process_group")], arguments[peer])
-            )
-            head = self.recorder.head(kind, label, size_bytes, partner)
             result = op.redispatch(keys & _BELOW_US, *arguments)
-            self.held[thread] = head, start_ns, now_ns()
+            self._hold(start_ns, Kind.COMM, name, size_bytes, partner)
             return result
 
         return kernel
+
+    def _hold(self, start_ns: int, kind: Kind, name: str, size_bytes: int, partner: int) -> None:
+        end_ns, thread = now_ns(), threading.get_ident()
+        self._release(thread)
+        self._find_place()
+        self.held[thread] = self.recorder.head(kind, name, size_bytes, partner), start_ns, end_ns
 
     def _release(self, thread: int) -> None:
         if event := self.held.pop(thread, None):
@@ -204,9 +218,9 @@ def _size_bytes(payload: torch.Tensor | list) -> int:
     return payload._values().nbytes + payload._indices().nbytes if payload.is_sparse else payload.nbytes
 
 
-def _world_rank(boxed_group: Any, rank: int) -> int:
+def _world_rank(group: Any, rank: int) -> int:
     try:
-        return dist.get_global_rank(dist.ProcessGroup.unbox(boxed_group), rank)
+        return dist.get_global_rank(group, rank)
     except ValueError:  # a group that torch.distributed did not make
         return NONE
 

@@ -170,7 +170,9 @@ def _moved(number: str, by: int, error: Exception) -> str:
 
 def _pieces(file: Path) -> Iterator[bytes]:
     size_bytes = 0
-    with gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb") as stream:
+    with file.open("rb") as raw:
+        # A browser may unpack a download and keep its name, so the name does not decide.
+        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         try:
             while piece := stream.read1(PIECE_BYTES):
                 if not size_bytes and b"\0" in piece[:64]:  # a checkpoint, say, which may be huge
@@ -185,7 +187,9 @@ def _pieces(file: Path) -> Iterator[bytes]:
 
 def _own_logs(document: _Document) -> list[RankLog]:
     if document.version != VERSION:
-        raise ValueError(f"it is a version {document.version!r} log, and this release reads version {VERSION}")
+        raise ValueError(
+            f"it is a version {document.version!r} log, and this release reads version {VERSION}"
+        )
     logs = msgspec.json.decode(document.ranks, type=list[RankLog])
     for log in logs:
         if log.origin.startswith("measured: "):  # but no longer here and now

@@ -14,6 +14,7 @@ from typing import Any, Self
 from mlsys_kit.hardware import origin
 from mlsys_kit.monitor import cupti, gpu
 from mlsys_kit.monitor import recorder as recording
+from mlsys_kit.monitor.events import writable
 from mlsys_kit.monitor.hooks import repeat, when_imported
 from mlsys_kit.monitor.log import FINISHED, RUNNING, RankLog, write_logs
 from mlsys_kit.monitor.profile import Profile
@@ -61,7 +62,7 @@ class Monitor:
     ) -> None:
         if rows < 1:
             raise ValueError(f"rows must be at least 1, not {rows}")
-        self.ops, self.rows, self.program = ops, rows, program
+        self.ops, self.rows, self.program = ops, rows, writable(program)
         self.timeline = timeline_limit(timeline)
         self.folder = None if log is None else Path(log).expanduser().absolute()
         self.place: tuple[int, int] | None = None  # rank and world size, for a process with no launcher

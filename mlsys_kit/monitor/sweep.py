@@ -6,15 +6,27 @@ number of memory: how far it has reached. Overlaps follow from unions, as |A and
 
 import copy
 from collections import Counter
+from numbers import Integral
 
 import msgspec
 import numpy as np
 
-from mlsys_kit.monitor.events import FIRST_BATCH, NONE, Kind, Names, Queue, blank, in_order, joined, of_kind
+from mlsys_kit.monitor.events import (
+    AHEAD,
+    FIRST_BATCH,
+    NONE,
+    Kind,
+    Names,
+    Queue,
+    blank,
+    in_order,
+    joined,
+    of_kind,
+)
 from mlsys_kit.monitor.table import Table
 
 TIMELINE_EVENTS = 200_000
-HANDOVER_NS = 500_000  # about what it takes to fetch a batch that a worker has ready
+HANDOVER_NS = 1_500_000  # about what it takes to fetch inputs and labels that a worker has ready
 TINY_KERNEL_NS = 10_000  # about what one launch costs the host
 QUEUED_GAP_NS = 2_000  # a device leaves about this much between kernels that are already queued
 EMPTY_KERNEL_NS = 2_000  # the part of a kernel's time that is not its work, and that fusing removes
@@ -48,8 +60,8 @@ class Totals(msgspec.Struct):
 
 
 def timeline_limit(timeline: int) -> int:
-    if timeline < 0:
-        raise ValueError(f"timeline must be True, False or a number of events, not {timeline}")
+    if not isinstance(timeline, Integral) or timeline < 0:
+        raise ValueError(f"timeline must be True, False or a whole number of events, not {timeline!r}")
     return TIMELINE_EVENTS if timeline is True else timeline
 
 
@@ -207,9 +219,12 @@ class Sweep:
         gaps_ns = (gaps_ns - QUEUED_GAP_NS * device).clip(min=0)
         syncing = ~device & ~loading
         self._spend_lead("syncs", gaps_ns, lengths_ns * syncing)
+        # A loader may wrap another, so only the part of a wait that is inside no other counts.
+        waits = np.flatnonzero(loading & ~self.names.contain(events["name"], AHEAD))
+        gains_ns = np.zeros_like(lengths_ns)
+        gains_ns[waits] = self._unite("waits", starts_ns[waits], events["end_ns"][waits])[1]
         # No number of workers has the first batch ready in advance.
-        avoidable = loading & ~self.names.contain(events["name"], FIRST_BATCH)
-        gains_ns = (lengths_ns - HANDOVER_NS).clip(min=0) * avoidable
+        gains_ns = (gains_ns - HANDOVER_NS).clip(min=0) * ~self.names.contain(events["name"], FIRST_BATCH)
         # At a sync the device catches up, so all the lead is lost.
         gains_ns[syncing] = -(self.leads_ns["loading"] + gains_ns.sum())
         self._spend_lead("loading", gaps_ns, gains_ns)

@@ -167,11 +167,9 @@ class RealGpu:
         return run.profile
 
     def batches(self, count: int, read_ms: float, in_workers: bool) -> Iterator[None]:
-        def read(_step: object) -> None:
-            time.sleep(read_ms / 1e3)
-
-        workers = 4 if in_workers and read_ms else 0
-        return iter(DataLoader(range(count), collate_fn=read, num_workers=workers))  # type: ignore[arg-type]
+        # A spawned worker must unpickle its reader, so that is no closure: each item is the time to sleep.
+        reads_s, workers = [read_ms / 1e3] * count, 4 if in_workers and read_ms else 0
+        return iter(DataLoader(reads_s, None, collate_fn=time.sleep, num_workers=workers))  # type: ignore[arg-type]
 
     def host_work(self, time_ms: float) -> None:
         time.sleep(time_ms / 1e3)

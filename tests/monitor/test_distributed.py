@@ -79,6 +79,20 @@ def test_counts_bytes_and_partners_are_exact(ranks, size):
     assert profile.notes == []
 
 
+def test_messages_count_when_sent_through_a_group_or_received_from_anyone(ranks, size):
+    def talk():
+        with monitor.Monitor() as run:
+            if dist.get_rank() == 0:
+                dist.group.WORLD.send(tensors=[torch.ones(3)], dstRank=1, tag=0).wait()
+            if dist.get_rank() == 1:
+                assert dist.recv(torch.ones(3)) == 0
+        return run.profile
+
+    profile = monitor.merge(ranks.run(talk))
+    assert table(profile, 0) == {("", "isend", 1): (1, 12), ("", "wait", -1): (1, 0)}
+    assert table(profile, 1) == {("", "recv", -1): (1, 12)}
+
+
 def test_a_planted_straggler_is_named_with_its_region(ranks, size):
     def uneven():
         dist.barrier()

@@ -157,6 +157,38 @@ def test_waiting_for_a_dataloader_counts_once_also_with_forked_workers(tmp_path,
     assert monitor.load(tmp_path).calls.equals(run.profile.calls)
 
 
+def test_a_thread_that_reads_ahead_is_no_slow_input():
+    with Monitor() as run:
+        reader = threading.Thread(target=lambda: list(DataLoader(Slow())))
+        reader.start()
+        time.sleep(0.03)
+        reader.join()
+    assert counts(run.profile, "input") == {("", "DataLoader, on another thread"): 6}
+    assert run.profile.advice().empty
+
+
+def test_a_loader_inside_a_loader_promises_no_more_than_the_wait():
+    class Wrapper(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(DataLoader(Slow()))
+
+    with Monitor() as run:
+        for _ in DataLoader(Wrapper()):
+            time.sleep(0.004)
+    assert 0.005 < run.profile.ranks.slow_input_s[0] < run.profile.ranks.input_wait_s[0]
+
+
+def test_a_name_that_is_not_utf8_does_not_lose_the_log(tmp_path):
+    with Monitor(log=tmp_path, program="caf\udce9.py"), region("caf\udce9"):
+        pass
+    assert monitor.load(tmp_path).calls.name.tolist() == [r"caf\udce9"]
+
+
+def test_a_timeline_of_no_whole_number_is_refused_before_the_run():
+    with pytest.raises(ValueError, match="whole number"):
+        Monitor(timeline=1e5)
+
+
 def test_ops_are_counted_with_their_line_and_give_the_same_values():
     weight = torch.randn(4, 4, requires_grad=True)
     (expected,) = torch.autograd.grad((weight @ weight).sum(), weight)

@@ -103,6 +103,12 @@ def test_perfetto_gets_each_event_on_its_track_and_the_file_is_not_taken_for_a_t
     assert len(monitor.load(tmp_path).logs) == 1
 
 
+@pytest.mark.parametrize(("saved", "renamed"), [("a.json", "b.json.gz"), ("a.json.gz", "b.json")])
+def test_a_file_is_unpacked_by_its_content_and_not_its_name(awkward, tmp_path, saved, renamed):
+    awkward.save(tmp_path / saved)
+    assert monitor.load((tmp_path / saved).rename(tmp_path / renamed)).calls.equals(awkward.calls)
+
+
 def test_an_empty_run_renders(tmp_path):
     with monitor.Monitor() as run:
         pass
@@ -122,6 +128,28 @@ def test_a_thousand_ranks_merge_and_the_missing_ones_are_named(tmp_path):
     assert profile.summary[["count", "size_bytes"]].values.tolist() == [[2 * 1020, 2048 * 1020]]
     assert (profile.matrix.loc[1023, 0], profile.matrix.values.sum()) == (2048, 2048 * 1020)
     assert len(profile.html()) < 500_000
+
+
+def test_blocks_of_the_matrix_are_its_sums():
+    profile = monitor.Profile(ring(10, rank) for rank in range(10))
+    whole = profile.matrix.to_numpy()
+    sums = [[whole[row : row + 4, column : column + 4].sum() for column in (0, 4, 8)] for row in (0, 4, 8)]
+    assert whole.any()
+    assert profile.matrix_of_blocks(4).values.tolist() == sums
+
+
+def test_ranks_keep_their_own_names_on_one_timeline():
+    logs = []
+    for rank, names in enumerate((["a", "b"], ["c"])):
+        with monitor.Monitor(timeline=True) as run:
+            for name in names:
+                with monitor.region(name):
+                    pass
+        logs.append(msgspec.structs.replace(run.profile.logs[0], rank=rank))
+    timeline = monitor.Profile(logs).timeline
+    assert timeline[["rank", "name"]].values.tolist() == [[0, "a"], [0, "b"], [1, "c"]]
+    assert timeline.start_s[0] == 0
+    assert timeline.start_s.is_monotonic_increasing
 
 
 def test_imbalance_is_the_most_work_over_the_mean():

@@ -116,7 +116,7 @@ def run_program(steps, skipping):
             events.append((Kind.SYNC if action == "sync" else Kind.INPUT, now, end))
             now = end
         elif action == "input":
-            now += HANDOVER_NS
+            now += min(time_ns, HANDOVER_NS)
     return events, free
 
 
@@ -132,6 +132,16 @@ def test_a_predicted_saving_is_what_the_program_gains_without_those_waits(seed):
     for predicted_ns, action in ((totals.missed_overlap_ns, "sync"), (totals.slow_input_ns, "input")):
         saved_ns = end_ns - run_program(steps, action)[1]
         assert predicted_ns == pytest.approx(saved_ns, abs=len(steps) * QUEUED_GAP_NS)
+
+
+def test_each_thread_has_its_own_regions_and_ops_and_else_the_main_threads_region():
+    regions, ops, calls = blank(3), blank(1), blank(5)
+    regions[["thread", "link", "start_ns", "end_ns"]] = [(9, 2, 20, 30), (5, 1, 10, 90), (3, 3, 20, 40)]
+    ops[["thread", "site", "start_ns", "end_ns"]] = [(3, 7, 20, 30)]
+    calls["kind"] = Kind.API
+    calls[["thread", "start_ns"]] = [(9, 25), (3, 25), (9, 35), (4, 25), (5, 95)]
+    book(calls, regions, ops)
+    assert calls[["region", "site"]].tolist() == [(2, 0), (3, 7), (1, 0), (1, 0), (0, 0)]
 
 
 def test_a_call_takes_the_innermost_region_and_the_outermost_op():

@@ -170,7 +170,7 @@ def test_damage_is_refused_with_its_position(tmp_path, long_trace):
         ("t.json", b"name,time\n", "not JSON"),
         ("t.json", b'{"lr": 1}', "neither a monitor log nor"),
         ("t.json", "{}".encode("utf-16"), "UTF-16"),
-        ("t.json.gz", b"{}", "gzip data"),
+        ("t.json.gz", b"\x1f\x8b" + b"no gzip header", "gzip data"),
         ("t.json.gz", gzip.compress(b"[" + b"1" * 999)[:-9], "cut off or damaged"),
         ("t.json", json.dumps([record(ts=1e30)]).encode(), "Cannot read"),
         ("t.json", json.dumps([record(dur=1e30)]).encode(), "duration"),
