@@ -44,6 +44,7 @@ def specialised_rank(program: Program) -> Program:
 
 
 def spread(program: Program) -> Program:
+    assert isinstance(program.model, stereo.Stereo), "it is placed already"
     model = program.model.sealed()
     problem = placement.capture(model, program.example, training=False)
     best = placement.search(problem, "anneal", evaluations=2000, progress=False)

@@ -123,8 +123,8 @@ reading = replace(first, frames=stereo.ReadAhead(first.clip))
 add("monitor: read ahead", reading)
 
 # %% [markdown]
-# Compare the gain with what the advice promised. Your formula assumes a spare core, and on a small machine
-# the reader has to share one with torch. The usual fix is `DataLoader(first.clip, batch_size=None,
+# Compare the gain with what the advice promised. Your formula assumes a spare core. On two cores the reader
+# takes one from torch, and may gain nothing. The usual fix is `DataLoader(first.clip, batch_size=None,
 # num_workers=1, persistent_workers=True)`; try it as `frames`, and see whether a process does as well as a
 # thread.
 #
@@ -196,7 +196,7 @@ matched = looped.with_stage(match=match)
 add("schedule: generated match", matched)
 
 # %% [markdown]
-# Set the kernel's own gain beside the program's. Amdahl's law said as much.
+# The kernel is faster than the ops that it replaced, yet the program hardly moves. Amdahl's law said so.
 #
 # ## Step 4: binopt specialises the custom kernel
 

@@ -92,7 +92,7 @@ next_paths = Exercise(
 )
 
 
-def _evaluated(answer: Callable[[], str], right: Tensor, left: Tensor) -> Tensor:
+def _evaluated(answer: Callable[[], str], right: Tensor, left: Tensor) -> object:
     op = schedule.define(answer(), ranges={"r": 3})
     if set(op.inputs) != {"Right", "Left"}:
         raise ValueError(f"the inputs are called Right and Left, not {' and '.join(op.inputs)}")
