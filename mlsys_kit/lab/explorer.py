@@ -118,7 +118,7 @@ def _as_html(part: Any) -> str:
         return part._repr_svg_()
     if hasattr(part, "_repr_png_"):
         return f'<img style="max-width:100%" src="data:image/png;base64,{_base64_png(part)}">'
-    style = "line-height:1.35;width:fit-content"  # at full width, JupyterLab would centre a table
+    style = "line-height:1.35;width:fit-content;max-width:100%"  # JupyterLab centres a table in a wide box
     with pd.option_context("display.max_colwidth", None):
         return f'<div class="jp-RenderedHTMLCommon" style="{style}">{part._repr_html_()}</div>'
 
