@@ -9,6 +9,7 @@ dependencies:
   - numpy>=2.1
   - pandas>=2.2
   - matplotlib-base>=3.9
+  - pillow>=10
   - ipywidgets>=7.7
   - pygraphviz>=2
   - typer>=0.15
