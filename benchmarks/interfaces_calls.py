@@ -6,6 +6,7 @@ import json
 import random
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import torch
@@ -58,7 +59,6 @@ LOOPS = {
     "map_fn": lambda xs: cf.map_fn(lambda x: cell(x, x), xs),
     "foldl": lambda xs: cf.foldl(cell, xs[0], xs),
     "foldr": lambda xs: cf.foldr(cell, xs[0], xs),
-    "TensorArray": collected,
 }
 
 
@@ -84,6 +84,9 @@ ROWS, TRIPS = torch.randn(3, 5, 24), {"unit": "trips", "peer": "eager", "warm": 
 for suffix, training, faster in (("", False, 6), (", training", True, 4)):
     makers = {name + suffix: partial(beside_eager, loop, training) for name, loop in LOOPS.items()}
     add("controlflow", makers, 37, 370, faster=faster, **TRIPS)
+    # In plain Python each write copies the array, so the peer would take minutes at the others' sizes.
+    makers = {f"TensorArray{suffix}": partial(beside_eager, collected, training)}
+    add("controlflow", makers, 7, 70, faster=faster, **TRIPS)
 for name, loop, options, faster in (
     ("function(executor='dataflow')", LOOPS["scan"], {"executor": "dataflow"}, 0.5),
     ("function(swap_memory=...)", LOOPS["scan"], {"swap_memory": 100_000}, 0.9),
@@ -203,8 +206,20 @@ def broadcast(a, b):
     return (a[:, :, None] + b).amin(1)
 
 
+def lowered(ops):
+    vector = SimpleNamespace(shape=(99,), dtype=torch.float32, strides=None, kind="tensor")
+
+    def write(program, *values):
+        for _ in range(ops):
+            values = program.apply(torch.ops.aten.tanh.default, values, {}, [vector])
+        return values
+
+    return schedule.lower(write, [vector], [vector])
+
+
 BY_ROWS = {"unit": "rows", "warm": True, "peer": "torch"}
 add("schedule", on(statements, {"define": schedule.define}), 3, 30, unit="statements")
+add("schedule", on(int, {"lower": lowered}), 3, 30, unit="ops")
 add("schedule", {"einsum": lambda _: partial(schedule.einsum, "abkc,kdb->cad")})
 searches = {
     "tune": lambda inputs: schedule.tune(MIN_PLUS, *inputs, use_cache=False),

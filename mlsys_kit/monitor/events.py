@@ -143,7 +143,7 @@ def book(events: np.ndarray, regions: np.ndarray, ops: np.ndarray) -> None:
     """
     their_regions, their_ops = _by_thread(regions["thread"]), _by_thread(ops["thread"])
     lengths_ns = regions["end_ns"] - regions["start_ns"]
-    main = max(their_regions.values(), key=lambda own: lengths_ns[own].sum(), default=[])
+    main = max(their_regions.values(), key=lambda own: lengths_ns[own].sum(), default=np.arange(0))
     calls = np.flatnonzero((events["kind"] != Kind.REGION) & (events["kind"] < Kind.KERNEL))
     events["region"][calls] = _path_at(regions.take(main), events["start_ns"][calls])
     for thread, places in _by_thread(events["thread"][calls]).items():

@@ -241,6 +241,14 @@ views.application(experiments.by_kernel_and_rank(even))
 even.matrix
 
 # %% [markdown]
+# The same experiments as recorded on a GPU, if this copy has recordings.
+
+# %%
+from mlsys_kit.lab.course.recorded import OnAGpu
+
+OnAGpu("monitor")
+
+# %% [markdown]
 # ## Your own code
 #
 # Put your loop in place of this one, whose data is slow on purpose. Regions are optional. `ops=True` also
