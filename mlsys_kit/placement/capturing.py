@@ -17,9 +17,10 @@ from mlsys_kit.placement import costs, private
 from mlsys_kit.placement.calibration import calibrated
 from mlsys_kit.placement.clusters import Cluster
 from mlsys_kit.placement.costs import META, Call, Facts
-from mlsys_kit.placement.graph import Graph, items, kind, storages, tensors, trace, writes
+from mlsys_kit.placement.graph import Graph, items, kind, storages, trace, writes
 from mlsys_kit.placement.machine import Stopwatch, is_one_gpu, measured_cluster
 from mlsys_kit.placement.placed import Placed
+from mlsys_kit.placement.private import tensors
 from mlsys_kit.placement.problem import Edge, Objective, Op, Problem
 
 Costs = dict[str, tuple[float, float]]  # forward and backward milliseconds on each kind of device
@@ -47,16 +48,18 @@ def capture(
         raise TypeError("capture takes an nn.Module and a tuple of its inputs, as in capture(model, (x,)).")
     if isinstance(devices, str):
         raise TypeError(f"devices is a list of names, such as [{devices!r}].")
+    if not isinstance(memory_bytes, Mapping | None):
+        raise TypeError("memory_bytes gives a cap for each device, as in {'gpu:0': 8e9}.")
     model = model.unplaced if isinstance(model, Placed) else model
     training = model.training if training is None else training
-    call = tuple(args), dict(sorted((kwargs or {}).items()))
+    call = tuple(args), dict(kwargs or {})
     with torch.inference_mode(False), torch.enable_grad():
         if isinstance(devices, Cluster):
             cluster, team = devices, {}
         else:
             names = devices_here() if devices is None else devices
             cluster, team = measured_cluster(names, training), workers(names)
-        for name in memory_bytes or {}:
+        for name in (*(memory_bytes or {}), *(expert or {}).values()):
             cluster.index(name)
         capped = (
             replace(d, memory_bytes=(memory_bytes or {}).get(d.name, d.memory_bytes)) for d in cluster.devices

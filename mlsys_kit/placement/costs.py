@@ -11,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from mlsys_kit.hardware.timing import measure
 from mlsys_kit.placement import private
 from mlsys_kit.placement.clusters import Roofline
-from mlsys_kit.placement.graph import on_memory, region, tensors, writes
+from mlsys_kit.placement.graph import on_memory, region, writes
+from mlsys_kit.placement.private import tensors
 from mlsys_kit.placement.replay import record_cuda_graph
 
 CALLS_PER_GRAPH = 8

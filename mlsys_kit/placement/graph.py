@@ -9,7 +9,6 @@ import copy
 import functools
 import itertools
 import operator
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,8 @@ from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind
 
 from mlsys_kit.placement import private
+from mlsys_kit.placement.exporting import export
+from mlsys_kit.placement.private import tensors
 from mlsys_kit.placement.units import DisjointSets
 
 
@@ -60,7 +61,7 @@ class Graph:
 
 
 def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
-    program = _export(model, args, kwargs)
+    program = export(model, args, kwargs)
     graph = program.graph
     for node in graph.find_nodes(op="call_function", target=private.ASSERT_METADATA):
         graph.erase_node(node)  # it would insist on the device of the trace
@@ -117,10 +118,6 @@ def items(node: fx.Node) -> list[fx.Node]:
     return [n for user in node.users if user.target is operator.getitem for n in (user, *items(user))]
 
 
-def tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in private.tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
 def storages(node: fx.Node) -> set[int]:
     return {private.storage_id(tensor) for tensor in tensors(node.meta.get("val"))}
 
@@ -154,63 +151,6 @@ def region(node: fx.Node, memory: torch.device) -> Any:
                 inner.args, inner.kwargs = on_memory((inner.args, inner.kwargs), memory)
             module.recompile()
     return body
-
-
-def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.export.ExportedProgram:
-    state = [*model.parameters(), *model.buffers()]
-    places = {tensor.device for tensor in (*state, *tensors((args, kwargs)))}
-    # Export follows tensors by identity, so one tensor passed twice would become one input.
-    args, kwargs = private.tree_map_only(
-        Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), (args, kwargs)
-    )
-    if len(places) > 1 or torch.device("meta") in places:
-        # Export wants one device. It never reads values, and untouched memory costs nothing.
-        def stand_in(x: Tensor) -> Tensor:
-            blank = torch.empty_like(x, device="cpu", requires_grad=x.requires_grad)
-            return nn.Parameter(blank, x.requires_grad) if isinstance(x, nn.Parameter) else blank
-
-        plain = [value for m in model.modules() for value in vars(m).values() if isinstance(value, Tensor)]
-        model = copy.deepcopy(model, {id(tensor): stand_in(tensor) for tensor in (*state, *plain)})
-        args, kwargs = private.tree_map_only(Tensor, stand_in, (args, kwargs))
-    with (
-        model.register_forward_hook(_refuse_custom_backward),
-        model.register_forward_hook(functools.partial(_refuse_counters, _numbers(model))),
-        torch.inference_mode(False),
-        torch.enable_grad(),  # or the model's own no_grad regions would leave no mark
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "The tensor attribute.*_flat_weights")  # nn.LSTM's own doing
-        return torch.export.export(model, args, kwargs, strict=False)
-
-
-def _numbers(model: nn.Module) -> dict[str, str]:
-    return {
-        f"{path}.{name}".lstrip("."): repr(value)
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if type(value) in (int, float)
-    }
-
-
-def _refuse_counters(before: dict[str, str], model: nn.Module, _args: Any, _output: Any) -> None:
-    """A trace runs no Python, so `self.calls += 1` would silently stop counting."""
-    for path, value in _numbers(model).items():
-        if before.get(path, value) != value:
-            raise ValueError(f"The forward pass changes {path}, which a trace cannot. Make it a buffer.")
-
-
-def _refuse_custom_backward(_model: nn.Module, _args: Any, output: Any) -> None:
-    """Export keeps only the forward of an `autograd.Function`, so its gradients would be silently wrong."""
-    steps, seen = [tensor.grad_fn for tensor in tensors(output)], set()
-    while steps:
-        if (step := steps.pop()) is not None and step not in seen:
-            seen.add(step)
-            steps += [earlier for earlier, _ in step.next_functions]
-            if name := private.custom_backward(step):
-                raise ValueError(
-                    f"torch.export drops the backward of {name}. Register it with torch.library.custom_op, "
-                    "or, for inference, call model.requires_grad_(False)."
-                )
 
 
 def _bound_by_writes(

@@ -11,9 +11,10 @@ from mlsys_kit.hardware.timing import compare
 from mlsys_kit.hardware.workers import Worker, release_cores, run_together, workers
 from mlsys_kit.placement.clusters import Cluster, Device, Link
 from mlsys_kit.placement.costs import time_ms
-from mlsys_kit.placement.graph import Graph, tensors
+from mlsys_kit.placement.graph import Graph
 from mlsys_kit.placement.mail import Mail, Port
 from mlsys_kit.placement.placed import Run
+from mlsys_kit.placement.private import tensors
 from mlsys_kit.placement.problem import Placement
 
 LARGE_BYTES = 16 * 2**20

@@ -23,6 +23,10 @@ def apply(model: nn.Module, placement: Placement | Mapping[str, str]) -> "Placed
 
     Like `Module.to`, this moves the model's own parameters and buffers in place, and tied weights stay tied.
     """
+    if not isinstance(placement, Placement | Mapping):
+        raise TypeError(
+            f"apply takes the result of search, or {{op: device}}, not a {type(placement).__name__}."
+        )
     if not isinstance(placement, Placement):
         placement = Placement(dict(placement), float("nan"))
     return Placed(model.unplaced if isinstance(model, Placed) else model, placement)
@@ -35,12 +39,14 @@ class Placed(nn.Module):
     placement: Placement
     _runs: dict[Any, tuple["Run", Callable[[list[Any]], list[Tensor]]]]
     _watched: list[tuple[nn.Module, Callable[[dict[str, Any]], Any]]]
+    _ties: list[list[tuple[Mapping[str, Any], str]]]  # for each tied tensor, the places that held it
 
     def __init__(self, model: nn.Module, placement: Placement) -> None:
         super().__init__()
         private.share_members(self, model)
         # The model is not a child, or its name would enter every key of the state dict.
-        vars(self).update(unplaced=model, training=model.training, placement=placement, _runs={}, _watched=[])
+        vars(self).update(unplaced=model, training=model.training, placement=placement)
+        vars(self).update(_runs={}, _watched=[], _ties=[])
         team = self._team()
         state = [
             *model.named_parameters(remove_duplicate=False),
@@ -51,7 +57,6 @@ class Placed(nn.Module):
                 _move(tensor, team[placement.devices[name]].memory)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs = dict(sorted(kwargs.items()))
         flat, structure = private.tree_flatten((args, kwargs))
         call = structure, *map(_signature, flat), autocasts()
         key = call, *self._settings()
@@ -59,6 +64,7 @@ class Placed(nn.Module):
             graph = trace(self.unplaced, args, kwargs)
             known = Run(graph, self.placement.devices, self._team()), graph.leaf_reader(self.unplaced)
             self._watched = [(module, _plain_attributes(module)) for module in self.unplaced.modules()]
+            self._ties = private.ties(self.unplaced)
             key = call, *self._settings()
             if len(self._runs) >= MAX_TRACES:
                 del self._runs[next(iter(self._runs))]
@@ -82,7 +88,7 @@ class Placed(nn.Module):
         return self.unplaced.load_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_runs": {}, "_watched": []}  # threads cannot be copied
+        return {**vars(self), "_runs": {}, "_watched": [], "_ties": []}  # threads cannot be copied
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "unplaced" not in vars(self):
@@ -97,7 +103,8 @@ class Placed(nn.Module):
 
     def _settings(self) -> list[Any]:
         """A trace has these built in, so a change to one, such as a dropout rate, needs another trace."""
-        return [(plain(vars(module)), private.structure(module)) for module, plain in self._watched]
+        distinct = [len({id(table.get(name)) for table, name in places}) for places in self._ties]
+        return [*distinct, *((plain(vars(m)), private.structure(m)) for m, plain in self._watched)]
 
     def _team(self) -> dict[str, Worker]:
         return workers(dict.fromkeys([*self.placement.among, *self.placement.devices.values()]))
@@ -192,7 +199,8 @@ def _complete(graph: Graph, devices: Mapping[str, str]) -> dict[str, str]:
     """
     if not any(name in devices for name in graph.ops):
         raise ValueError(
-            f"The placement is of another model: it names no op such as {next(iter(graph.ops))!r}."
+            f"The placement is of another model: it names no op such as {next(iter(graph.ops))!r}. "
+            "To place whole modules, use problem.by_module."
         )
     leaders = {
         graph.colocate[n]: devices[n] for n in graph.colocate if graph.ops[n] in graph.state and n in devices

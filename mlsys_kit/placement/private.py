@@ -12,6 +12,10 @@ __all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unf
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 
 
+def tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
 def storage_id(tensor: Tensor) -> int:
     """Equal for a tensor and its views, also when they are fake and have no address."""
     return tensor.untyped_storage()._cdata
@@ -53,6 +57,17 @@ def share_members(wrapper: nn.Module, model: nn.Module) -> None:
 def table_of(module: nn.Module, name: str) -> Mapping[str, Any]:
     """The dict that holds a module's tensor. Reading it is many times faster than `getattr`."""
     return next(table for table in (module._parameters, module._buffers, vars(module)) if name in table)
+
+
+def ties(model: nn.Module) -> list[list[tuple[Mapping[str, Any], str]]]:
+    """For each parameter or buffer that is held more than once, the dicts that hold it, with its names."""
+    places: dict[Tensor, list[tuple[Mapping[str, Any], str]]] = {}
+    for module in model.modules():
+        for table in (module._parameters, module._buffers):
+            for name, tensor in table.items():
+                if tensor is not None:
+                    places.setdefault(tensor, []).append((table, name))
+    return [held for held in places.values() if len(held) > 1]
 
 
 def structure(module: nn.Module) -> tuple[Any, ...]:

@@ -67,15 +67,16 @@ def simulate(problem: Problem, devices: Mapping[str, str]) -> "pd.DataFrame":
             transfers.setdefault((BACKWARD, reader), []).append((tensor, device, source))
     for half, activity in enumerate(["forward", "backward"][: 1 + t.training]):
         barrier = [row for lane, row in latest.items() if isinstance(lane, int)]
+        op_ms = trace.op_ms[half].tolist()  # numpy's scalars are slow one at a time
         for op in range(len(where))[:: -1 if half else 1]:
             here = int(where[op])
             waits = arriving.get((half, op), []) + barrier
-            row = add(here, waits, (names[op], activity, places[here], "", *trace.op_ms[half, op]))
+            row = add(here, waits, (names[op], activity, places[here], "", *op_ms[op]))
             outgoing = transfers.get((half, op), [])
             outgoing.sort(key=lambda copy: trace.transfer_ms[half, copy[0], copy[1], START])
             for tensor, device, receiver in outgoing:
                 there = int(where[receiver])
-                times = trace.transfer_ms[half, tensor, device]
+                times = trace.transfer_ms[half, tensor, device].tolist()
                 if not t.link[here, there, -1]:
                     latest.pop((here, there), None)
                 sent = add(

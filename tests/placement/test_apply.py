@@ -10,7 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from mlsys_kit import placement
-from mlsys_kit.placement.graph import tensors, trace
+from mlsys_kit.placement.graph import trace
+from mlsys_kit.placement.private import tensors
 from mlsys_kit.placement.replay import Replay
 from mlsys_kit.workloads.translation import NMT, Transformer
 from mlsys_kit.workloads.vision import Branches, conv
@@ -185,6 +186,90 @@ def test_a_changed_setting_is_not_ignored():
     same(placed(x), 3 * model.f(x))
     model.f.register_forward_hook(lambda _module, _args, output: -output)
     same(placed(x), model(x))
+
+
+def test_keyword_arguments_keep_their_order():
+    model = Model(lambda m, **parts: m.f(torch.cat([*parts.values()])), f=linear())
+    placed, a, z = placement.apply(model, {"f.linear": "cpu:1"}), rows(), rows()
+    same(placed(z=z, a=a), model(z=z, a=a))
+    same(placed(a=a, z=z), model(a=a, z=z))
+
+
+def test_weights_that_are_untied_later_are_read_apart():
+    model, x = tied(), rows()
+    placed = placement.apply(model, scattered(model, (x,), CORES, 0))
+    placed(x)
+    model.layer1.weight = weight()
+    same(step(placed, (x,)), step(model, (x,)))
+
+
+def recurrent(m, x):
+    y = m.f(x) if m.kept is None else m.f(x) + m.kept
+    m.kept = y.detach()
+    return y
+
+
+def cached(m, x):
+    if m.kept is None:
+        m.kept = torch.arange(4.0)
+    return m.f(x) + m.kept
+
+
+def noted(m, x):
+    m.kept = m.f(x)
+    return 2 * m.kept
+
+
+def flagged(m, x):
+    scale, m.kept = 1 + m.kept, False
+    return scale * m.f(x)
+
+
+def reversed_by_hook(m, x):
+    y = m.f(x)
+    y.register_hook(torch.neg)
+    return y
+
+
+def averaged(m, x):
+    m.kept.data = 0.9 * m.kept + 0.1 * x.detach().mean(0)
+    return m.f(x - m.kept)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize(
+    ("body", "kept", "message"),
+    [
+        (recurrent, None, "carries kept"),
+        (recurrent, torch.zeros(6, 4), "carries kept"),
+        (flagged, True, "changes kept"),
+        (reversed_by_hook, None, "drops a hook"),
+        (averaged, nn.Buffer(torch.zeros(4)), "x.data = y"),
+    ],
+)
+def test_what_a_trace_would_lose_is_refused(body, kept, message):
+    placed = placement.apply(Model(body, f=linear(), kept=kept), {"f.linear": "cpu:0"})
+    with pytest.raises(ValueError, match=message):
+        placed(rows())
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize("body", [cached, noted])
+def test_a_cache_or_a_note_is_not_state(body):
+    model = Model(body, f=linear(), kept=None)
+    plain, placed = copy.deepcopy(model), placement.apply(model, {"f.linear": "cpu:0"})
+    for x in (rows(), rows()):
+        same(step(placed, (x,)), step(plain, (x,)))
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    model, args, cluster = linear(), (rows(),), placement.gpus(2)
+    with pytest.raises(TypeError, match="result of search"):
+        placement.apply(model, placement.capture(model, args, devices=cluster))
+    with pytest.raises(TypeError, match="cap for each device"):
+        placement.capture(model, args, devices=cluster, memory_bytes=100)
+    with pytest.raises(ValueError, match="Unknown device 'gpu:2'"):
+        placement.capture(model, args, devices=cluster, expert={"": "gpu:2"})
 
 
 meeting = threading.Barrier(2, timeout=30)
