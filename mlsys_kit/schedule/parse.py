@@ -163,6 +163,7 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     """The common powers need no call of `pow`, which does not vectorise."""
     square = call("square", base)
     common: dict[Expr, Expr] = {1.0: base, 2.0: square, 4.0: call("square", square), 0.5: call("sqrt", base)}
+    common[-0.5] = call("rsqrt", base)  # as in torch, which differs from pow at -0 and -inf
     if isinstance(base, Read):
         common[3.0] = call("mul", square, base)
     return common.get(exponent, call("pow", base, exponent))

@@ -55,6 +55,8 @@ def _picker(places: list[int]) -> Callable[[list[torch.Tensor]], Sequence[torch.
 
 def require_memory(op: Op, tensors: Sequence[torch.Tensor]) -> None:
     """Generated code reads addresses, and a subclass that does its own dispatch may have no memory at all."""
+    if not isinstance(op, Op):
+        raise TypeError(f"The operator comes from define(text) or einsum(equation); got {op!r}.")
     for name, tensor in op.bind(tensors)[0].items():
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise TypeError(

@@ -13,7 +13,7 @@ import torch
 from random_programs import Case
 
 from mlsys_kit import schedule
-from mlsys_kit.hardware import descriptions, llvm
+from mlsys_kit.hardware import descriptions, llvm, threads
 from mlsys_kit.schedule.cpu.module import Module
 from mlsys_kit.schedule.nest import Layout
 from mlsys_kit.schedule.runner import Runner
@@ -216,3 +216,28 @@ def test_a_large_result_keeps_its_memory_while_any_view_of_it_lives():
         kernel(x)
     kernel(x.requires_grad_()).mul_(3).sum().backward()
     assert x.grad.unique().tolist() == [6]
+
+
+def test_a_kernel_without_scratch_memory_raises_and_works_afterwards(monkeypatch):
+    real, is_full = ctypes.CDLL(None).malloc, True
+    real.restype, real.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(lambda size: None if is_full else real(size))
+    symbols = threads.symbols() | {"malloc": ctypes.cast(malloc, ctypes.c_void_p).value}
+    monkeypatch.setattr(threads, "symbols", lambda: symbols)
+    op, a, b = schedule.define(PRODUCT), torch.randn(200, 300), torch.randn(200, 300).T
+    packing = next(each for each in schedule.rank(op, a, b)["schedule"] if each.packed)
+    kernel = schedule.build(op, a, b, schedules=[packing])
+    with pytest.raises(MemoryError, match="scratch memory"):
+        kernel(a, b)
+    is_full = False
+    close(kernel(a, b), a.double() @ b.double())
+
+
+def test_the_inverse_square_root_is_torchs():
+    x = torch.tensor([4.0, 0.0, -0.0, -math.inf, math.inf, -1.0])
+    torch.testing.assert_close(run("O[i] = X[i] ** -0.5", x), x**-0.5, equal_nan=True)
+
+
+def test_text_in_place_of_an_operator_is_refused():
+    with pytest.raises(TypeError, match="comes from define"):
+        schedule.tune(PRODUCT, torch.ones(2, 2), torch.ones(2, 2))

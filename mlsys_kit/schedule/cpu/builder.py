@@ -146,6 +146,16 @@ class Builder:
             ends = zip(initial, carried, strict=True)
             carried[:] = [self.emit(f"phi {kind} [{old}, %{before}], [{new}, %{last}]") for old, new in ends]
 
+    @contextlib.contextmanager
+    def returning_if(self, condition: str) -> Iterator[None]:
+        """`if condition:` the body, and then `return`."""
+        body, after = f"leave{next(self._numbers)}", f"after{next(self._numbers)}"
+        self.do(f"br i1 {condition}, label %{body}, label %{after}")
+        self._start(body)
+        yield
+        self.do("ret void")
+        self._start(after)
+
     def _start(self, block: str) -> None:
         self.lines.append(f"{block}:")
         self._block = block

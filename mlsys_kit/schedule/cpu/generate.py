@@ -47,16 +47,27 @@ class Function:
         return "\n".join([self.definitions, *sorted(self.declarations)])
 
     def build(self, _device: Device) -> Callable[..., None]:
-        library = llvm.load_object(llvm.compile_object(self.source), [self.name], threads.symbols())
+        """For a function that was generated with `recovers`."""
+        counter = _failures(self.name)
+        library = llvm.load_object(llvm.compile_object(self.source), [self.name, counter], threads.symbols())
+        failures = ctypes.c_int64.from_address(library[counter])
         native = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(self.parameters))(library[self.name])
 
         def run(*tensors: torch.Tensor, _keeps_the_code_loaded: object = library) -> None:
+            before = failures.value  # never reset, since another thread may be in this kernel too
             native(*map(torch.Tensor.data_ptr, tensors))
+            if failures.value != before:
+                raise MemoryError("A kernel could not get its scratch memory.")
 
         return run
 
 
-def generate(nest: Nest, schedule: Schedule, name: str) -> Function:
+def _failures(name: str) -> str:
+    return f"{name}.failed_allocations"
+
+
+def generate(nest: Nest, schedule: Schedule, name: str, recovers: bool = False) -> Function:
+    """Without scratch memory the function aborts. One that `recovers` counts the failure and returns."""
     count, entry = len(nest.tensors), Builder()
     forms = {"blocks": _Blocks(nest, schedule)}
     work = f"@{name}.blocks"
@@ -80,8 +91,11 @@ def generate(nest: Nest, schedule: Schedule, name: str) -> Function:
         *entry.lines,
         "  ret void\n}\n",
     ]
+    counter = f"@{_failures(name)}" if recovers else None
+    if counter:
+        lines.append(f"{counter} = global i64 0\n")
     for form, blocks in forms.items():
-        blocks.emit()
+        blocks.emit(counter)
         lines += [
             f"define internal void @{name}.{form}(i64 %begin, i64 %end, ptr %tensors) nounwind noinline {{",
             *blocks.builder.lines,
@@ -121,11 +135,11 @@ class _Blocks:
         self.origin: dict[str, Int] = {}  # the block's corner
         self.skipped: dict[str, Int] = {}  # how far it moved back from the edge
 
-    def emit(self) -> None:
+    def emit(self, failures: str | None) -> None:
         build, nest = self.builder, self.nest
         for place, name in enumerate(nest.tensors):
             self.bases[name] = build.emit(f"load ptr, ptr {build.offset('ptr', '%tensors', place)}")
-        memory = self._allocate() if self.scratch_sizes else None
+        memory = self._allocate(failures) if self.scratch_sizes else None
         self.pointers = dict(self.bases)
         # Some cores have adders apart from their multipliers. Combining keeps the adders busy, so terms are
         # added on the multipliers, as a*1 + b. LLVM would undo that if it knew this value to be 1.
@@ -146,13 +160,18 @@ class _Blocks:
         if memory:
             build.call("void", "free", ("ptr", memory))
 
-    def _allocate(self) -> str:
+    def _allocate(self, failures: str | None) -> str:
         """From the heap, since a thread's stack may be as small as 512 KiB."""
         build, itemsize = self.builder, self.nest.output.dtype.itemsize
         sizes = [
             ceil_div(n * itemsize, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for n in self.scratch_sizes.values()
         ]
         memory = build.call("ptr", "malloc", ("i64", sum(sizes) + _ALIGNMENT_BYTES))
+        with build.returning_if(build.emit(f"icmp eq ptr {memory}, null")):
+            if failures:
+                build.emit(f"atomicrmw add ptr {failures}, i64 1 monotonic")
+            else:
+                build.call("void", "abort")
         past = build.offset("i8", memory, _ALIGNMENT_BYTES - 1)
         aligned = build.call("ptr", "llvm.ptrmask.p0.i64", ("ptr", past), ("i64", -_ALIGNMENT_BYTES))
         for name, start in zip(self.scratch_sizes, itertools.accumulate([0, *sizes]), strict=False):
