@@ -2,7 +2,9 @@
 
 import collections
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
@@ -35,10 +37,9 @@ def timeline(problem: Problem, devices: Mapping[str, str]) -> Chart:
     bands.append(("critical path", CRITICAL, table[table["critical"]], -0.41, -0.32))
     is_small = len(problem.ops) <= MAX_LABELLED_OPS
     for label, colour, rows, top, bottom in bands:
-        boxes = [
-            [(start, lane + top), (end, lane + top), (end, lane + bottom), (start, lane + bottom)]
-            for lane, start, end in zip(rows["lane"], rows["start_ms"], rows["end_ms"], strict=True)
-        ]
+        x = rows[["start_ms", "end_ms", "end_ms", "start_ms"]].to_numpy()
+        y = rows[["lane"]].to_numpy() + np.array([top, top, bottom, bottom])
+        boxes: Any = np.stack([x, y], axis=2)  # one array, or matplotlib converts each box by itself
         panel.add_collection(PolyCollection(boxes, fc=colour, ec="white", lw=float(is_small), label=label))
     step_ms = table["end_ms"].max()
     has_room = table["end_ms"] - table["start_ms"] > step_ms * table["op"].str.len() / LETTERS_ACROSS
