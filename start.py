@@ -20,7 +20,8 @@ if not installed.exists() or installed.read_bytes() != wanted:
     installed.write_bytes(wanted)
 
 arguments = sys.argv[1:]
-command = ["pytest", *arguments[1:]] if arguments[:1] == ["test"] else ["mlsys_kit", "lab", *arguments]
+tests = ["pytest", "-n2", "--dist=worksteal", *arguments[1:]]
+command = tests if arguments[:1] == ["test"] else ["mlsys_kit", "lab", *arguments]
 child = subprocess.Popen([python, "-m", *command])
 while True:
     try:

@@ -1,4 +1,8 @@
+import os
 from pathlib import Path
+
+# Test processes share the cores, so idle OpenMP threads must not spin. Torch reads this when it loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch

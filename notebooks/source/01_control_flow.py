@@ -231,7 +231,7 @@ views.dynamic_overhead(experiments.dynamic_overhead(QUICK))
 
 # %% [markdown]
 # The paper's loop pays for tokens and tags at every op, and that shrinks as the batch grows. Our default
-# executor compiles the loop, so only the stack is left to pay for, and the gap is close to the timing noise.
+# executor compiles the loop, so only the stack is left to pay for, which a busy machine's noise can hide.
 #
 # The gain is elsewhere. Once the whole loop is a graph, Python need not run it. Here are five programs with
 # data-dependent control flow, as a Python loop, on the token executor, and compiled.

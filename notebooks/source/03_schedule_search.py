@@ -23,6 +23,7 @@ from mlsys_kit import schedule
 from mlsys_kit.experiments import schedule as experiments
 from mlsys_kit.hardware import devices
 from mlsys_kit.lab import QUICK
+from mlsys_kit.lab.course.recorded import OnAGpu
 from mlsys_kit.lab.schedule import exercises, explorers
 from mlsys_kit.views import schedule as views
 
@@ -248,6 +249,12 @@ views.roofline(experiments.roofline(QUICK, device))
 # On a large product torch is near the roof already, and there is little to gain. The gain is where a library
 # has no kernel of the right shape, and copies the operands into one that it has.
 #
+# The same experiments as recorded on a GPU, if this copy has recordings:
+
+# %%
+OnAGpu("schedule")
+
+# %% [markdown]
 # ## Your own operator
 #
 # Change the text, the inputs and torch's way of writing it. This one finds the squared distance from each

@@ -23,6 +23,7 @@ from mlsys_kit.experiments import binopt as experiments
 from mlsys_kit.hardware import cuda, devices
 from mlsys_kit.lab import QUICK
 from mlsys_kit.lab.binopt import exercises, explorers
+from mlsys_kit.lab.course.recorded import OnAGpu
 from mlsys_kit.views import binopt as views
 from mlsys_kit.workloads import convolutions
 
@@ -261,6 +262,12 @@ names = ["im2col"] if QUICK else ["im2col", "max_pool"]
 layers = ["lenet-conv2", "resnet-conv4"]
 ready = pd.concat(experiments.readiness(name, layers, device, repeats=3) for name in names)
 explorers.break_even(experiments.break_even(times, ready))
+
+# %% [markdown]
+# The same experiments as recorded on a GPU, if this copy has recordings:
+
+# %%
+OnAGpu("binopt")
 
 # %% [markdown]
 # ## Your own kernel

@@ -71,7 +71,9 @@ def test_newtons_method_solves_and_reports_a_singular_matrix(compile):
 
 def test_distributions_check_their_arguments_as_the_graph_runs(compile):
     def score(scales):
-        return cf.map_fn(lambda scale: torch.distributions.Normal(0.0, scale).log_prob(scale / 2), scales)
+        return cf.map_fn(
+            lambda scale: torch.distributions.Normal(0.0, scale, True).log_prob(scale / 2), scales
+        )
 
     scales, function = leaf([1.0, 2.0]), compile(score)
     assert_same(function, score, [scales], [scales])

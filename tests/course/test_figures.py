@@ -34,6 +34,7 @@ def command(*arguments):
 def data(tmp_path, monkeypatch):
     """Stands in for the kit's own folder."""
     (tmp_path / "data" / "recordings").mkdir(parents=True)
+    importlib.import_module("mlsys_kit.experiments.papers")  # or it would keep the stand-in for good
     monkeypatch.setattr(files, "shipped", lambda folder: tmp_path / folder)
     return tmp_path / "data"
 

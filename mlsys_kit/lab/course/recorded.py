@@ -18,7 +18,7 @@ class OnAGpu:
     def __repr__(self) -> str:
         if not self.recordings:
             return (
-                "This copy has no GPU recordings of these figures. On a GPU, `mlsys-kit record` makes them."
+                "This copy has no GPU recordings of these figures. On a GPU, 'mlsys-kit record' makes them."
             )
         return f"Recorded: {', '.join(figure.name for figure in self.recordings)}"
 
