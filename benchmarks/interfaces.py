@@ -119,8 +119,9 @@ def main() -> None:
                 continue
             if csv:
                 pd.concat(tables).to_csv(csv, index=False)
-    ranked = pd.concat(tables).sort_values("gap", ascending=False)
-    print(ranked.to_string(index=False, na_rep="", float_format=lambda x: f"{x:,.{3 if x < 1 else 1}f}"))
+    if tables:
+        ranked = pd.concat(tables).sort_values("gap", ascending=False)
+        print(ranked.to_string(index=False, na_rep="", float_format=lambda x: f"{x:,.{3 if x < 1 else 1}f}"))
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

@@ -97,7 +97,7 @@ first_call = {"function, first call": lambda body: cf.function(body)(ROWS).sum()
 add("controlflow", on(long_body, first_call), 6, 30, unit="ops", target_s=2)
 graphs = {
     "Function.graph": lambda body: repr(cf.function(body).graph(ROWS).backward),
-    "Function.graph, drawn": lambda body: cf.function(body).graph(ROWS)._repr_svg_(),
+    "Function.graph, drawn": lambda body: cf.function(body).graph(ROWS)._repr_png_(),
     "graph.loop_body": lambda body: cf.function(body).graph(ROWS).loop_body(),
 }
 add("controlflow", on(long_body, graphs), 6, 30, unit="ops")
