@@ -189,6 +189,20 @@ def test_tensor_array_slot_read_twice(compile):
     assert values(result, *gradients(result, [x])) == [27, 18]
 
 
+def test_tensor_arrays_with_a_common_past_stay_apart(compile):
+    def program(x):
+        start = cf.TensorArray(3).write(0, x)
+        first, second = start.write(1, 2 * x), start.write(-2, 3 * x).write(torch.tensor(2), 4 * x)
+        return start.stack(), first.stack(), second.stack(), second.read(1)
+
+    x = leaf(1.0)
+    for function in (program, compile(program)):
+        result = function(x)
+        assert values(*result, *gradients(result, [x])) == [[1, 0, 0], [1, 2, 0], [1, 3, 4], 3, 15]
+    made_outside = cf.TensorArray(2).write(1, x)
+    assert compile(lambda x: made_outside.write(0, x + 1).stack())(x).tolist() == [2, 1]
+
+
 def test_tensor_array_misuse(compile):
     def fill(x, stride):
         body = lambda i, array: (i + 1, array.write(i * stride, x))  # noqa: E731
