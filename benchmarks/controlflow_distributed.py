@@ -1,4 +1,4 @@
-"""controlflow across devices, and swapping: `python benchmarks/controlflow_distributed.py [PART ...]`."""
+"""controlflow across devices, and swapping: `python -m benchmarks.controlflow_distributed [PART ...]`."""
 
 import functools
 import resource
