@@ -109,7 +109,7 @@ def _installed_card(device: torch.device) -> Device:
         name=card.name,
         arch=arch,
         units=card.multi_processor_count,
-        l1_bytes=card.shared_memory_per_block_optin,
+        l1_bytes=card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         l2_bytes=card.L2_cache_size,
         memory_bytes_per_s=nearest.memory_bytes_per_s * card.multi_processor_count / nearest.units,
         warps=card.max_threads_per_multi_processor // 32,
