@@ -161,7 +161,7 @@ def fastest_binding(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
     def dispatched(function: Any) -> Any:
         try:
-            with below_autograd(), _StopAtFirstOp():
+            with _one_trace_at_a_time, below_autograd(), _StopAtFirstOp():
                 function(*args, **kwargs)
         except _Dispatched as call:
             return pytree.tree_map_only(torch.Tensor, id, call.args)
@@ -187,5 +187,6 @@ def fuse(function: Callable[..., Any], buffers: list[torch.Tensor]) -> Callable[
     from torch._inductor import compile as compile_module
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    module = make_fx(lambda *tensors: [function(*tensors)][:0], tracing_mode="fake")(*buffers)
-    return compile_module(module, list(buffers))
+    with _one_trace_at_a_time:
+        module = make_fx(lambda *tensors: [function(*tensors)][:0], tracing_mode="fake")(*buffers)
+        return compile_module(module, list(buffers))

@@ -15,7 +15,7 @@ TWO = ["cpu:0", "cpu:1"]
 threads = []
 
 
-@torch.library.custom_op("mlsys_kit_tests::note_thread", mutates_args=())
+@torch.library.custom_op("controlflow_tests::note_thread", mutates_args=())
 def note_thread(x: torch.Tensor) -> torch.Tensor:
     threads.append(threading.get_ident())
     return x.clone()
@@ -92,7 +92,7 @@ def test_second_stage_need_not_end_before_the_first_goes_on():
     """The second stage waits for something that only a later trip's first stage does."""
     third_trip = threading.Event()
 
-    @torch.library.custom_op("mlsys_kit_tests::meet", mutates_args=())
+    @torch.library.custom_op("controlflow_tests::meet", mutates_args=())
     def meet(x: torch.Tensor, waits: bool) -> torch.Tensor:
         if x == 2 and not waits:
             third_trip.set()

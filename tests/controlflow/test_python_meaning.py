@@ -146,6 +146,7 @@ def test_tracing_in_threads_leaves_torchs_flags_alone():
     with ThreadPoolExecutor(4) as pool:
         sums = [result.sum() for result in pool.map(function, map(torch.ones, range(1, 9)))]
     assert sums == list(range(4, 36, 4)) and torch.backends.mkldnn.enabled == enabled
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
 
 
 def test_a_wrapped_model_pickles_after_a_call():
