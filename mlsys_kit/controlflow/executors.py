@@ -1,6 +1,6 @@
 """The ways to run a graph. Each turns a graph into a function from its inputs to its results."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,6 +64,11 @@ class Tokens(GeneratedCode):
         partitions = self.partitions(reuse_buffers(graph, private_results), private_results)
         self.built.append(self.wired(partitions, self.parallel_iterations))
         return self.built[-1]
+
+    def backward_arguments(self, saved: Sequence[Any]) -> list[Any]:
+        """For the gradient of the sum of the results."""
+        seeds = self.backward.inputs[len(saved) :]
+        return [*saved, *(torch.ones(v.shape, dtype=v.dtype, device=v.device) for v in seeds)]
 
     def in_flight(self) -> int:
         return max(executor.most_in_flight for executor in self.built)

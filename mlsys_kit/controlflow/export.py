@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from mlsys_kit.controlflow.dataflow import Vertex
 from mlsys_kit.controlflow.devices import placed
 from mlsys_kit.controlflow.executors import Tokens
@@ -91,10 +89,7 @@ def _measure(
         if not stopwatch.trips:
             raise ValueError(f"{loop!r} makes no trip with these arguments, so it cannot be timed")
         forward_ms = stopwatch.take_ms()
-        seeds = [
-            torch.ones(v.shape, dtype=v.dtype, device=v.device) for v in tokens.backward.inputs[len(saved) :]
-        ]
-        tokens.build(tokens.backward, 0, "backward")(*saved, *seeds, log=stopwatch)
+        tokens.build(tokens.backward, 0, "backward")(*tokens.backward_arguments(saved), log=stopwatch)
     return forward_ms, stopwatch.take_ms()
 
 

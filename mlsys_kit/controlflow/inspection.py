@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from mlsys_kit.controlflow.dataflow import Vertex
 from mlsys_kit.controlflow.executors import Tokens
 from mlsys_kit.controlflow.export import LoopBody, loop_body
@@ -84,8 +82,7 @@ class FunctionGraph:
         if self.name != "forward" or not self._program.reached:
             raise ValueError("there is no backward graph: no result of this pass requires a gradient")
         saved = self._run(32, None)[self._program.result_count :]
-        seeds = self._tokens.backward.inputs[len(saved) :]
-        arguments = [*saved, *(torch.ones(v.shape, dtype=v.dtype, device=v.device) for v in seeds)]
+        arguments = self._tokens.backward_arguments(saved)
         return replace(self, name="backward", structured=self._tokens.backward, arguments=arguments)
 
     def firings(self, parallel_iterations: int = 32) -> list[Firing]:

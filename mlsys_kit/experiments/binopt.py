@@ -59,7 +59,7 @@ def kernels(
             if not torch.equal(launch.on(launcher).view(torch.int32), expected.view(torch.int32)):
                 raise AssertionError(f"The {label} variant of {name} changed the result on {layer}.")
         calls = {label: functools.partial(launch.on, launcher) for label, launcher in launchers.items()}
-        times = timing.compare({**calls, "torch": launch.torch_op}, device, repeats=repeats)
+        times = timing.compare({**calls, "torch": launch.torch_op}, device, repeats=repeats, queued=True)
         rows += _with_speedup(times, device, kernel=name, layer=layer)
     return pd.DataFrame(rows)
 

@@ -73,14 +73,15 @@ def sweep(name: str, operator: Operator, device: str = "cpu") -> Sweep:
     listed_s = time.perf_counter()
     ranking.ranked(nest, target)
     ranked_s = time.perf_counter()
+    bench.compile_ahead(ranking.space(nest, target).schedules)
     # In a random order, so that a slow spell of the machine does not fall on one kind of schedule.
     trials = {repr(trial.schedule): trial for trial in search(nest, target, bench.trial, "random")}
     # A shared machine changes speed from second to second. Quick passes give each schedule a fair moment.
     runs = {key: bench.runner(trial.schedule) for key, trial in trials.items() if trial.status == "ok"}
     for _ in range(PASSES):
         for key, run in runs.items():
-            again = timing.measure(run, device, warmup=0, repeats=2, sample_s=3e-4)
-            trials[key] = replace(trials[key], measured_s=min(trials[key].measured_s, *again.samples_s))
+            again_s = bench.samples_s(run, warmup=0, repeats=2)
+            trials[key] = replace(trials[key], measured_s=min(trials[key].measured_s, *again_s))
     return Sweep(name, nest, target, trials, listed_s - start_s, ranked_s - listed_s, origin.measured(device))
 
 

@@ -12,6 +12,7 @@ Name = TypeVar("Name")
 Call = Callable[[], object]
 
 MAX_CALLS_PER_SAMPLE = 10_000
+MAX_QUEUED_CALLS, HOLD_CYCLES_PER_CALL = 10, 200_000  # about 100 us, which is enough to launch a few kernels
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,10 @@ def measure(
     warmup: int = 1,
     repeats: int = 7,
     sample_s: float = 2e-3,
+    queued: bool = False,
 ) -> Timing:
     """Time one call; see `compare`."""
-    return compare({"": call}, device, warmup=warmup, repeats=repeats, sample_s=sample_s)[""]
+    return compare({"": call}, device, warmup=warmup, repeats=repeats, sample_s=sample_s, queued=queued)[""]
 
 
 def compare(
@@ -52,27 +54,30 @@ def compare(
     warmup: int = 1,
     repeats: int = 7,
     sample_s: float = 2e-3,
+    queued: bool = False,
 ) -> dict[Name, Timing]:
     """Time rivals in turns, so that a change in the machine's load falls on all of them alike.
 
     After `warmup` calls, each sample holds as many calls as fill `sample_s`, judged by the call before it.
+    A short kernel takes less time than its launch. To time the kernel alone, `queued` holds a GPU back until
+    the sample's launches are all in its queue.
     """
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, not {repeats}")
     device = torch.device(device)
     latest_s = dict.fromkeys(calls, float("inf"))
     for _ in range(warmup):
-        latest_s = {name: _sample_s(call, 1, device) for name, call in calls.items()}
+        latest_s = {name: _sample_s(call, 1, device, queued) for name, call in calls.items()}
     samples: dict[Name, list[float]] = {name: [] for name in calls}
     for _ in range(repeats):
         for name, call in calls.items():
             count = min(max(int(sample_s / max(latest_s[name], 1e-9)), 1), MAX_CALLS_PER_SAMPLE)
-            latest_s[name] = _sample_s(call, count, device)
+            latest_s[name] = _sample_s(call, count, device, queued)
             samples[name].append(latest_s[name])
     return {name: Timing(tuple(times)) for name, times in samples.items()}
 
 
-def _sample_s(call: Call, count: int, device: torch.device) -> float:
+def _sample_s(call: Call, count: int, device: torch.device, queued: bool) -> float:
     if device.type != "cuda":
         start_s = time.perf_counter()
         for _ in range(count):
@@ -82,6 +87,9 @@ def _sample_s(call: Call, count: int, device: torch.device) -> float:
     with torch.cuda.device(device):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.synchronize()
+        if queued:
+            count = min(count, MAX_QUEUED_CALLS)
+            torch.cuda._sleep(count * HOLD_CYCLES_PER_CALL)
         start.record()
         for _ in range(count):
             call()

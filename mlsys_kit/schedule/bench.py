@@ -2,12 +2,15 @@
 
 import math
 import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 
 from mlsys_kit.hardware import timing
 from mlsys_kit.hardware.descriptions import Device
+from mlsys_kit.hardware.devices import core_count
 from mlsys_kit.schedule.gpu.launch import DoesNotFit
 from mlsys_kit.schedule.lowering import Step, Tensors
 from mlsys_kit.schedule.memory import allocate
@@ -34,6 +37,7 @@ class Bench:
         self.nest, self.device, self.tensors = nest, device, tensors
         self.output = tensors[nest.output.tensor]
         self.steps: dict[str, Step] = {}
+        self._compiling_s: dict[str, float] = {}
         count = min(
             max(MAX_CHECKED_TERMS // nest.size(nest.reduced), 2), MAX_CHECKED_POINTS, self.output.numel()
         )
@@ -44,6 +48,19 @@ class Bench:
 
     def step(self, schedule: Schedule) -> Step:
         return self.steps.setdefault(repr(schedule), Step(self.nest, schedule, self.device))
+
+    def compile_ahead(self, schedules: Iterable[Schedule]) -> None:
+        """Triton takes half a second for a kernel, mostly without the GIL, and keeps what it has compiled."""
+
+        def compile_one(schedule: Schedule) -> None:
+            start_s = time.perf_counter()
+            for function in self.step(schedule).functions:
+                function.compile(self.device.arch)  # type: ignore[union-attr]
+            self._compiling_s[repr(schedule)] = time.perf_counter() - start_s
+
+        if self.device.is_gpu:
+            with ThreadPoolExecutor(core_count()) as pool:
+                list(pool.map(compile_one, schedules))
 
     def runner(self, schedule: Schedule) -> timing.Call:
         step = self.step(schedule)
@@ -59,23 +76,29 @@ class Bench:
         return run
 
     def trial(self, schedule: Schedule) -> Trial:
-        start_s = time.perf_counter()
+        start_s = time.perf_counter() - self._compiling_s.pop(repr(schedule), 0.0)
         try:
             run = self.runner(schedule)
         except DoesNotFit:
             return Trial(schedule, math.inf, time.perf_counter() - start_s, "does not fit")
         self.output.fill_(math.nan)
-        first_s = timing.measure(run, self.output.device, warmup=0, repeats=1).median_s
+        if self.device.is_gpu:
+            run()  # the first launch loads the code
+        (first_s,) = self.samples_s(run, warmup=0, repeats=1)
         if not self._is_right():
             return Trial(schedule, math.inf, time.perf_counter() - start_s, "wrong")
         repeats = min(int(TIMING_S / first_s), 5)
         samples_s = [first_s]
         if first_s < 10 * TIMING_S:
-            samples_s += timing.measure(
-                run, self.output.device, warmup=repeats > 1, repeats=max(repeats, 1), sample_s=3e-4
-            ).samples_s
+            samples_s += self.samples_s(run, warmup=repeats > 1, repeats=max(repeats, 1))
         # Other programs only ever add time, so the least of a few samples is the steadiest figure.
         return Trial(schedule, min(samples_s), time.perf_counter() - start_s)
+
+    def samples_s(self, run: timing.Call, warmup: int, repeats: int) -> tuple[float, ...]:
+        device = self.output.device
+        return timing.measure(
+            run, device, warmup=warmup, repeats=repeats, sample_s=3e-4, queued=True
+        ).samples_s
 
     def _is_right(self) -> bool:
         """Against float64 at some points, and at some of those that are still NaN."""

@@ -22,15 +22,20 @@ def search(
     nest: Nest, device: Device, trial: Callable[[Schedule], Trial], method: str = "model", seed: int = 0
 ) -> Iterator[Trial]:
     """Trials in the order that a method makes them, each only when asked for. No schedule is tried twice."""
+    if method == "genetic":
+        return _genetic(ranking.space(nest, device).schedules, trial, np.random.default_rng(seed))
+    return map(trial, in_order(nest, device, method, seed))
+
+
+def in_order(nest: Nest, device: Device, method: str, seed: int = 0) -> list[Schedule]:
+    """The order of a search that does not depend on what it measures."""
     schedules = ranking.space(nest, device).schedules
     if method == "model":
-        return map(trial, ranking.ranked(nest, device))
+        return ranking.ranked(nest, device)
     if method == "random":
-        return map(trial, random.Random(seed).sample(schedules, len(schedules)))
-    if method == "genetic":
-        return _genetic(schedules, trial, np.random.default_rng(seed))
+        return random.Random(seed).sample(schedules, len(schedules))
     if method == "exhaustive":
-        return map(trial, schedules)
+        return schedules
     raise ValueError(f"There is no search called {method!r}. There are: {', '.join(METHODS)}")
 
 

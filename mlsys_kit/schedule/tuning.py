@@ -1,7 +1,6 @@
 """The paper's method from end to end: rank every schedule by the model, and time only the top few."""
 
 import functools
-import itertools
 import math
 import string
 import time
@@ -20,7 +19,7 @@ from mlsys_kit.schedule.lowering import Problem, Program, Step
 from mlsys_kit.schedule.memory import allocate
 from mlsys_kit.schedule.op import Op
 from mlsys_kit.schedule.runner import first_pick, require_memory
-from mlsys_kit.schedule.search import METHODS, search
+from mlsys_kit.schedule.search import METHODS, in_order, search
 from mlsys_kit.schedule.space import Schedule
 
 
@@ -117,7 +116,13 @@ def _search_each(
         now_s = time.perf_counter()
         stop_s = now_s + (deadline_s - now_s) / (len(posed.nests) - number)
         bench, trials = Bench(nest, posed.device, named), []
-        for trial in itertools.islice(search(nest, posed.device, bench.trial, method, seed), limit):
+        if method == "genetic":
+            tried = search(nest, posed.device, bench.trial, method, seed)
+        else:
+            chosen = in_order(nest, posed.device, method, seed)[:limit]
+            bench.compile_ahead(chosen if math.isinf(deadline_s) else ())
+            tried = map(bench.trial, chosen)
+        for trial in tried:
             trials.append(trial)
             out_of_time = time.perf_counter() + 1.5 * max(t.cost_s for t in trials) > stop_s
             if out_of_time and _best(trials).status == "ok":
