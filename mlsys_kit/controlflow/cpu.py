@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from mlsys_kit.controlflow.batching import batch_products
 from mlsys_kit.controlflow.generate import generate
 from mlsys_kit.controlflow.graph import Graph
 from mlsys_kit.controlflow.native import Planner
@@ -35,7 +36,7 @@ class NativeCode(GeneratedCode):
     """Loops as native functions. Python calls those, and torch for what is left."""
 
     def __init__(self, joint: Graph, result_count: int, reason: str = "") -> None:
-        super().__init__(joint, result_count, reason)
+        super().__init__(Graph(joint.inputs, batch_products(joint.body)), result_count, reason)
         self.planner = Planner(self.forward, self.backward)
 
     @property
