@@ -21,7 +21,7 @@ from mlsys_kit.controlflow.simplify import prune
 
 BATCH_TRIPS = 8
 MAX_THIN_ROWS = 8  # a product of more is bound by arithmetic already
-MIN_SIDE = 128  # a smaller weight stays in the cache
+MIN_SIDE = 64  # for each row of the product; with a smaller weight, gathering costs what it saves
 
 
 class _Thin(NamedTuple):
@@ -58,7 +58,8 @@ def _terms(value: Value, made_by: dict[Value, Op], uses: Counter[Value]) -> list
     (n, m), shapes = value.shape, [x.shape for x in op.inputs]
     if op.target is aten.add.Tensor and shapes == [(n, m), (n, m)]:
         return [term for x in op.inputs for term in _terms(x, made_by, uses)]
-    if op.target is aten.addmm.default and shapes[0] == (n, m) and 0 < shapes[1][1] <= MAX_THIN_ROWS:
+    most_rows = min(min(n, m) // MIN_SIDE, MAX_THIN_ROWS)
+    if op.target is aten.addmm.default and shapes[0] == (n, m) and 0 < shapes[1][1] <= most_rows:
         return [*_terms(op.args[0], made_by, uses), _Thin(*op.args[1:])]
     if op.target is aten.mul.Tensor and shapes == [(n, 1), (m,)]:  # the gradient of a matrix times a vector
         return [_Thin(*op.args)]
@@ -87,10 +88,10 @@ def _batched(loop: Loop, sums: dict[int, list[Value | _Thin]]) -> list[Node]:
         total, *others = (term for term in terms if isinstance(term, Value))
         for term in others:
             total = _emit(body, aten.add.Tensor, total, term)
-        whole = total
-        for thin in (term for term in terms if isinstance(term, _Thin)):
-            gs, hs = gathered(_emit(body, aten.t.default, thin.columns)), gathered(thin.rows)
-            whole = _emit(flush, aten.addmm.default, whole, _emit(flush, aten.t.default, gs), hs)
+        thin = [term for term in terms if isinstance(term, _Thin)]
+        gs = _emit(flush, aten.cat.default, [gathered(_emit(body, aten.t.default, g)) for g, _ in thin])
+        hs = _emit(flush, aten.cat.default, [gathered(h) for _, h in thin])
+        whole = _emit(flush, aten.addmm.default, total, _emit(flush, aten.t.default, gs), hs)
         results[k] = total.twin()
         choices.append((whole, total, results[k]))
     at_end, otherwise, outcomes = zip(*choices, strict=True)

@@ -27,7 +27,7 @@ def test_any_number_of_trips_gives_autograds_gradient(step, in_python, monkeypat
     if in_python:
         monkeypatch.setattr(native, "MAX_OPS", 1)
     torch.manual_seed(0)
-    side, function = batching.MIN_SIDE, cf.function(program)
+    side, function = 2 * batching.MIN_SIDE, cf.function(program)
     h = torch.randn(2, side, dtype=torch.float64, requires_grad=True)
     w = (torch.randn(side, side, dtype=torch.float64) / side**0.5).requires_grad_()
     for trips in (1, 7, 8, 9, 17):

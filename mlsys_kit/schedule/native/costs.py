@@ -8,7 +8,8 @@ from mlsys_kit.schedule.native.ir import Block, Instruction, View
 TORCH_CALL_S = 2e-6
 THREADS_PAY_FROM_S = 5e-6  # for each thread; less pays only while the pool is spinning on idle cores
 LARGE_FROM_S = 40e-6  # of work in one op, past which torch uses threads and kernels tuned by hand
-TORCHS_EDGE = 0.1  # the share of the time that those are assumed to save
+TORCHS_EDGE = 0.1  # the share of the time that those are assumed to save on a product
+THIN_ROWS = 16  # a product with no more along one side is bound by memory, where they save nothing
 TRIPS = 30  # assumed of every loop
 
 _MULTIPLY_ADD_S = 0.025e-9
@@ -51,9 +52,11 @@ def lost_s(block: Block) -> float:
     total, threads = 0.0, torch.get_num_threads()
     for each in block:
         if isinstance(each, ir.Loop | ir.Branch):
-            total += sum(map(lost_s, each.blocks)) * (TRIPS if isinstance(each, ir.Loop) else 1)
+            total += sum(map(lost_s, each.blocks)) * (TRIPS if isinstance(each, ir.Loop) else 0.5)
         elif isinstance(each, ir.Assign | ir.Reduce):
             large_s = max(time_s(each) - LARGE_FROM_S, 0)
-            total += large_s / (threads if uses_threads(each) else 1) - large_s / threads * (1 - TORCHS_EDGE)
+            fat = isinstance(each, ir.Reduce) and sum(side > THIN_ROWS for side in each.target.shape) >= 3
+            torchs_s = large_s / threads * (1 - TORCHS_EDGE * fat)
+            total += large_s / (threads if uses_threads(each) else 1) - torchs_s
             total += each.target.size * _library_s(each) / 2  # torch has these in vectors
     return total

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mlsys_kit.schedule.native import ir
+from mlsys_kit.schedule.native import costs, ir
 from mlsys_kit.schedule.native.ir import Expr, View, apply, where
 from mlsys_kit.schedule.native.movement import aten, checked_index, looked_up, viewed
 from mlsys_kit.schedule.native.pointwise import RULES as POINTWISE
@@ -33,7 +33,9 @@ def _product(
     w: Writer, out: Type, a: View, b: View, start: View | None = None, beta: Any = 1, alpha: Any = 1
 ) -> View:
     """`a` is [..., m, k] and `b` is [..., k, n]. The loops are [..., m, n, k]."""
-    if b.shape[-1] > 1 and b.strides[-1] != 1:
+    # Few long rows make good dot products as they are, and would not repay a pass over a large weight.
+    as_dots = a.shape[-2] <= costs.THIN_ROWS and b.shape[-2] >= 256 and b.strides[-2] == 1
+    if b.shape[-1] > 1 and b.strides[-1] != 1 and not as_dots:
         b = w.dense_ahead(b)  # such as a weight, transposed once for all trips
     terms = viewed(aten.unsqueeze, a, -2) * viewed(aten.unsqueeze, viewed(aten.transpose, b, -1, -2), -3)
     added: Expr | None = None if start is None or beta == 0 else viewed(aten.unsqueeze, start, -1)
