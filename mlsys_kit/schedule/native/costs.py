@@ -8,8 +8,8 @@ from mlsys_kit.schedule.native.ir import Block, Instruction, View
 TORCH_CALL_S = 2e-6
 THREADS_PAY_FROM_S = 5e-6  # for each thread; less pays only while the pool is spinning on idle cores
 LARGE_FROM_S = 40e-6  # of work in one op, past which torch uses threads and kernels tuned by hand
-TORCHS_EDGE = 0.1  # the share of the time that those are assumed to save on a product
-THIN_ROWS = 16  # a product with no more along one side is bound by memory, where they save nothing
+TORCHS_EDGE = 0.1  # the share of the time that those are assumed to save
+THIN_ROWS = 16  # a product with no more along one side is bound by memory
 TRIPS = 30  # assumed of every loop
 
 _MULTIPLY_ADD_S = 0.025e-9
@@ -24,10 +24,8 @@ def time_s(instruction: Instruction) -> float:
         return sum(map(time_s, instruction.parts))
     if not isinstance(instruction, ir.Assign | ir.Reduce):
         return 0.0
-    nodes = set(ir.walk(instruction.value))
-    functions = [node.function for node in nodes if isinstance(node, ir.Apply)]
-    views = [node for node in (*nodes, instruction.target) if isinstance(node, View)]
-    if isinstance(instruction, ir.Reduce) and functions == ["mul"] and all(0 in v.strides for v in views):
+    functions, views = _parts(instruction)
+    if _is_product(instruction) and all(0 in view.strides for view in views):
         point_s = _MULTIPLY_ADD_S
     else:
         scattered = isinstance(instruction, ir.Assign) and sum(view.strides[-1:] > (1,) for view in views)
@@ -36,9 +34,27 @@ def time_s(instruction: Instruction) -> float:
     return instruction.target.size * point_s + 1e-9
 
 
+def _parts(instruction: ir.Assign | ir.Reduce) -> tuple[list[str], list[View]]:
+    """The functions that it applies, and the views that it reads and writes."""
+    nodes = {*ir.walk(instruction.value), instruction.target}
+    return [n.function for n in nodes if isinstance(n, ir.Apply)], [n for n in nodes if isinstance(n, View)]
+
+
+def _is_product(instruction: ir.Assign | ir.Reduce) -> bool:
+    return isinstance(instruction, ir.Reduce) and _parts(instruction)[0] == ["mul"]
+
+
 def _library_s(instruction: ir.Assign | ir.Reduce) -> float:
-    nodes = set(ir.walk(instruction.value))
-    return sum(_LANE_BY_LANE_S.get(node.function, 0) for node in nodes if isinstance(node, ir.Apply))
+    return sum(_LANE_BY_LANE_S.get(function, 0) for function in _parts(instruction)[0])
+
+
+def _streams(instruction: ir.Assign | ir.Reduce) -> bool:
+    """Whether it is one plain pass over memory, which no tuning by hand makes faster."""
+    views, target = _parts(instruction)[1], instruction.target
+    if isinstance(instruction, ir.Assign):
+        return target.is_whole and all(view.strides[-1:] <= (1,) for view in views)
+    reuses = any(0 in view.strides for view in views if view is not target)
+    return _is_product(instruction) and reuses and sum(side > THIN_ROWS for side in target.shape) < 3
 
 
 def uses_threads(instruction: ir.Fused | ir.Assign | ir.Reduce) -> bool:
@@ -55,8 +71,7 @@ def lost_s(block: Block) -> float:
             total += sum(map(lost_s, each.blocks)) * (TRIPS if isinstance(each, ir.Loop) else 0.5)
         elif isinstance(each, ir.Assign | ir.Reduce):
             large_s = max(time_s(each) - LARGE_FROM_S, 0)
-            fat = isinstance(each, ir.Reduce) and sum(side > THIN_ROWS for side in each.target.shape) >= 3
-            torchs_s = large_s / threads * (1 - TORCHS_EDGE * fat)
+            torchs_s = large_s / threads * (1 if _streams(each) else 1 - TORCHS_EDGE)
             total += large_s / (threads if uses_threads(each) else 1) - torchs_s
             total += each.target.size * _library_s(each) / 2  # torch has these in vectors
     return total
