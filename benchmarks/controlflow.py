@@ -14,7 +14,7 @@ import torch
 
 from benchmarks import controlflow_while_loop
 from mlsys_kit import controlflow as cf
-from mlsys_kit.controlflow import cpu, executors
+from mlsys_kit.controlflow import executors
 from mlsys_kit.hardware import devices, timing
 from mlsys_kit.workloads import loops
 
@@ -97,7 +97,7 @@ def contender(who, name, work, seed, device):
     step = step_of(function, work, seed)
     if who == "generated":  # the choice is made at the first call
         with (
-            mock.patch.object(cpu, "compiled", cpu.GeneratedCode),
+            mock.patch.object(executors, "NativeCode", executors.GeneratedCode),
             mock.patch.object(executors, "obstacle", lambda *_: "asked"),
         ):
             step()

@@ -10,6 +10,7 @@ from mlsys_kit.controlflow.native import Planner
 from mlsys_kit.controlflow.reuse import reuse_buffers
 from mlsys_kit.controlflow.scalars import unbox_counters
 from mlsys_kit.controlflow.stacks import halves
+from mlsys_kit.controlflow.swap import Swap
 
 
 class GeneratedCode:
@@ -18,8 +19,9 @@ class GeneratedCode:
     name = "compiled"
     path = "generated Python"
 
-    def __init__(self, joint: Graph, result_count: int, reason: str = "") -> None:
-        self.forward, self.backward = halves(unbox_counters(joint), result_count)
+    def __init__(self, joint: Graph, result_count: int, reason: str = "", swap: Swap | None = None) -> None:
+        passes = halves(unbox_counters(joint), result_count)
+        self.forward, self.backward = map(swap.apply, passes) if swap else passes
         self.reason = reason
 
     def build(self, graph: Graph, private_results: int, name: str) -> Callable[..., list[Any]]:
@@ -35,8 +37,8 @@ class GeneratedCode:
 class NativeCode(GeneratedCode):
     """Loops as native functions. Python calls those, and torch for what is left."""
 
-    def __init__(self, joint: Graph, result_count: int, reason: str = "") -> None:
-        super().__init__(Graph(joint.inputs, batch_products(joint.body)), result_count, reason)
+    def __init__(self, joint: Graph, result_count: int, reason: str = "", swap: Swap | None = None) -> None:
+        super().__init__(Graph(joint.inputs, batch_products(joint.body)), result_count, reason, swap)
         self.planner = Planner(self.forward, self.backward)
 
     @property
@@ -53,7 +55,3 @@ class NativeCode(GeneratedCode):
         if self.planner.left_to_torch:
             notes.append(f"It calls torch for {', '.join(self.planner.left_to_torch)}.")
         return [*notes, *super().notes()]
-
-
-def compiled(joint: Graph, result_count: int, reason: str) -> GeneratedCode:
-    return NativeCode(joint, result_count, reason)

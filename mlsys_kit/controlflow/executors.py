@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from mlsys_kit.controlflow import cpu, wire
-from mlsys_kit.controlflow.cpu import GeneratedCode
+from mlsys_kit.controlflow import wire
+from mlsys_kit.controlflow.cpu import GeneratedCode, NativeCode
 from mlsys_kit.controlflow.dataflow import lower
 from mlsys_kit.controlflow.device_loop import DeviceLoop, Driver
 from mlsys_kit.controlflow.devices import device_of, home_name, placed, rank_of
@@ -37,8 +37,15 @@ class Tokens(GeneratedCode):
 
     name = "dataflow"
 
-    def __init__(self, joint: Graph, result_count: int, parallel_iterations: int, reason: str = "") -> None:
-        super().__init__(joint, result_count, reason)
+    def __init__(
+        self,
+        joint: Graph,
+        result_count: int,
+        parallel_iterations: int,
+        reason: str = "",
+        swap: Swap | None = None,
+    ) -> None:
+        super().__init__(joint, result_count, reason, swap)
         self.parallel_iterations, self.home = parallel_iterations, home_name(joint)
         self.devices = sorted({"", *(op.device for op in all_ops(joint.body))})
         self.path = "the token executor"
@@ -119,21 +126,16 @@ def choose(joint: Graph, result_count: int, options: Options, swap: Swap | None)
         joint, spans_devices = placed(joint, lambda _: ""), False
     why_not = obstacle(*halves(joint, result_count))
     notes += [f"A CUDA graph cannot hold it: {why_not}."] if why_not else []
-    chosen: GeneratedCode
     if spans_devices or options.executor == "dataflow":
-        chosen = Tokens(joint, result_count, options.parallel_iterations, "\n".join(notes))
-    else:
-        device = None if why_not else _only_gpu(joint)
-        if device and cuda.nvrtc_version() is None:
-            notes.append("A CUDA graph needs NVRTC and cuda-bindings, which are missing.")
-        elif device:
-            missing = " and ".join(missing_for_triton())
-            unfused = missing and f"Inductor needs {missing}"
-            return DeviceGraphs(joint, result_count, CudaGraphs(device), unfused, swap)
-        chosen = (GeneratedCode if swap else cpu.compiled)(joint, result_count, "\n".join(notes))
-    if swap:
-        chosen.forward, chosen.backward = swap.apply(chosen.forward), swap.apply(chosen.backward)
-    return chosen
+        return Tokens(joint, result_count, options.parallel_iterations, "\n".join(notes), swap)
+    device = None if why_not else _only_gpu(joint)
+    if device and cuda.nvrtc_version() is None:
+        notes.append("A CUDA graph needs NVRTC and cuda-bindings, which are missing.")
+    elif device:
+        missing = " and ".join(missing_for_triton())
+        unfused = missing and f"Inductor needs {missing}"
+        return DeviceGraphs(joint, result_count, CudaGraphs(device), unfused, swap)
+    return NativeCode(joint, result_count, "\n".join(notes), swap)
 
 
 def _only_gpu(graph: Graph) -> torch.device | None:

@@ -117,4 +117,4 @@ def _is_free(node: Node) -> bool:
 def _computes(node: Node) -> bool:
     """Whether it is an op that has torch work out new elements."""
     makes_a_tensor = any(output.kind == "tensor" for output in node.outputs)
-    return isinstance(node, Op) and makes_a_tensor and not _is_free(node) and node.target is not ops.pop
+    return isinstance(node, Op) and makes_a_tensor and not _is_free(node) and node.name != "pop"

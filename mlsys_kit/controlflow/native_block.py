@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from mlsys_kit.controlflow import ops
+from mlsys_kit.controlflow import ops, swap
 from mlsys_kit.controlflow.graph import Cond, Loop, Node, Op, Region, Value, free_values, map_values
 from mlsys_kit.controlflow.ops import aten
 
@@ -83,6 +83,8 @@ def _write_op(program: Any, op: Op, args: Any, kwargs: Any) -> list[Any]:
         case ops.check:
             program.check(*args)
             return []
+        case swap.Tape.push | swap.pop:
+            raise NotImplementedError("a stack that swaps")
         case ops.new_stack | ops.nothing:
             return [program.undefined(op.outputs[0])]
         case ops.push:

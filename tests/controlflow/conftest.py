@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mlsys_kit import controlflow as cf
-from mlsys_kit.controlflow import buffers, cpu, device_loop, executors
+from mlsys_kit.controlflow import buffers, device_loop, executors
 from mlsys_kit.controlflow.devices import placed
 from mlsys_kit.controlflow.plan import obstacle
 from tests.controlflow.support import HostDriver
@@ -53,7 +53,7 @@ def compile(request, monkeypatch):
     monkeypatch.setattr(buffers, "MAX_STACK_ENTRIES", 3)  # so that ordinary tests stop and relaunch
     monkeypatch.setattr(device_loop, "TRIP_BUDGET", 5)
     if kind == "generated":
-        monkeypatch.setattr(cpu, "compiled", cpu.GeneratedCode)
+        monkeypatch.setattr(executors, "NativeCode", executors.GeneratedCode)
     if kind == "buffers":
         request.getfixturevalue("on_buffers")
     if kind.startswith("cuda"):
