@@ -151,6 +151,18 @@ def measure(size, name, training, options):
     ]
 
 
+class Nothing(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.detach())
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
+def autograds_own_us(device):
+    """The least that any training step can take, if it joins torch's autograd from Python."""
+    x = torch.ones(8, device=device, requires_grad=True)
+    step = step_of(Nothing.apply, loops.Workload(Nothing.apply, (x,), [x]), torch.ones_like(x))
+    return timing.measure(step, device, repeats=15).median_s * 1e6
+
+
 def show(table):
     for (size, which), part in table.groupby(["size", "pass"], sort=False):
         times = part.pivot_table("time_us", "loop", "who", sort=False)
@@ -193,3 +205,4 @@ if __name__ == "__main__":
     if options.csv:
         pd.DataFrame(rows).to_csv(options.csv, index=False)
     show(pd.DataFrame(rows))
+    print(f"\nA training step through an empty autograd.Function: {autograds_own_us(options.device):.0f} us")

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import sys
 import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -80,6 +81,12 @@ class Function:
         twin = Function(copy.deepcopy(self.__wrapped__, memo), self.options)
         twin._bound = copy.deepcopy(self._bound, memo)
         return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A decorated function has taken its original's name, so pickle can find only this one."""
+        name, home = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
+        importable = self.__module__ != "__main__" and getattr(home, name, None) is self
+        return name if importable else super().__reduce_ex__(protocol)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args = (*self._bound, *args)

@@ -87,6 +87,8 @@ def trace(
     template = [None if isinstance(leaf, torch.Tensor) else [leaf] for leaf in returned]
 
     def rebuild(outputs: Sequence[torch.Tensor]) -> Any:
+        if template == [None] and structure.is_leaf():  # the usual case, and pytree takes microseconds
+            return outputs[0]
         remaining = iter(outputs)
         return pytree.tree_unflatten(
             [fixed[0] if fixed else next(remaining) for fixed in template], structure

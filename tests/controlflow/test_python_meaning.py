@@ -1,6 +1,7 @@
 """Code that is easy to trace wrongly: Python's numbers and state, solvers, distributions, threads."""
 
 import dataclasses
+import importlib
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -153,3 +154,11 @@ def test_a_wrapped_model_pickles_after_a_call():
     function, x = cf.function(torch.nn.Linear(2, 2)), torch.ones(2)
     expected = function(x)
     torch.testing.assert_close(pickle.loads(pickle.dumps(function))(x), expected)
+
+
+def test_a_decorated_function_of_a_module_pickles_by_name(tmp_path, monkeypatch):
+    text = "from mlsys_kit import controlflow as cf\n@cf.function\ndef double(x): return 2 * x"
+    (tmp_path / "users_module.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    double = importlib.import_module("users_module").double
+    assert pickle.loads(pickle.dumps(double)) is double
