@@ -20,6 +20,7 @@ from torch.export.graph_signature import InputKind
 from mlsys_kit.placement import private
 from mlsys_kit.placement.exporting import export
 from mlsys_kit.placement.private import tensors
+from mlsys_kit.placement.settings import Settings
 from mlsys_kit.placement.units import DisjointSets
 
 
@@ -92,7 +93,6 @@ def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gr
 
     written, colocate = _bound_by_writes(ops, owner)
     random = [name for name, node in ops.items() if any(map(_is_random, _with_nested(node)))]
-    constants = {path: value for path, value in program.constants.items() if not _has(model, path)}
     return Graph(
         program.graph_module,
         ops,
@@ -100,7 +100,7 @@ def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gr
         arguments,
         attributes,
         frozenset(state),
-        constants,  # type: ignore[arg-type]
+        _constants(model, program.constants),
         written,
         colocate,
         {later: earlier for earlier, later in itertools.pairwise(random)},
@@ -194,6 +194,18 @@ def _is_random(node: fx.Node) -> bool:
     switches = [v for name, v, _ in private.arguments(node) if name in ("p", "dropout", "dropout_p", "train")]
     is_off = kind(node).rstrip("_") != "bernoulli" and any(value in (0, False) for value in switches)
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not is_off
+
+
+def _constants(model: nn.Module, lifted: dict[str, Any]) -> dict[str, Tensor]:
+    """Of a weight that is not registered, as in a plain list of layers, export keeps only the data."""
+    constants = {path: value for path, value in lifted.items() if not _has(model, path)}
+    held = {id(tensor): tensor for tensor in Settings(model).tensors} if constants else {}
+    weights = {
+        (x.data_ptr(), x.shape): x for x in held.values() if isinstance(x, nn.Parameter) and x.data_ptr()
+    }
+    return {
+        path: x if id(x) in held else weights.get((x.data_ptr(), x.shape), x) for path, x in constants.items()
+    }
 
 
 def _has(model: nn.Module, path: str) -> bool:

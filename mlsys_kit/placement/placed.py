@@ -1,8 +1,6 @@
 """`apply`: a model that runs where a placement says."""
 
-import operator
-import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -11,9 +9,11 @@ from torch import Tensor, fx, nn
 from mlsys_kit.hardware.workers import Worker, workers
 from mlsys_kit.placement import private
 from mlsys_kit.placement.executor import Executor, autocasts
+from mlsys_kit.placement.exporting import refuse_lazy
 from mlsys_kit.placement.graph import Graph, trace
 from mlsys_kit.placement.problem import Placement
 from mlsys_kit.placement.replay import Recorder, Replay, record_cuda_graph
+from mlsys_kit.placement.settings import Settings, signature
 
 MAX_TRACES = 64
 
@@ -35,18 +35,16 @@ def apply(model: nn.Module, placement: Placement | Mapping[str, str]) -> "Placed
 class Placed(nn.Module):
     """Has the model's own members under their own names, so optimizers and checkpoints serve both."""
 
-    unplaced: nn.Module
+    unplaced: Any  # the model
     placement: Placement
     _runs: dict[Any, tuple["Run", Callable[[list[Any]], list[Tensor]]]]
-    _watched: list[tuple[nn.Module, Callable[[dict[str, Any]], Any]]]
-    _ties: list[list[tuple[Mapping[str, Any], str]]]  # for each tied tensor, the places that held it
+    _recent: list[Settings]  # two, since a script may switch between two modes at every step
 
     def __init__(self, model: nn.Module, placement: Placement) -> None:
         super().__init__()
         private.share_members(self, model)
         # The model is not a child, or its name would enter every key of the state dict.
-        vars(self).update(unplaced=model, training=model.training, placement=placement)
-        vars(self).update(_runs={}, _watched=[], _ties=[])
+        vars(self).update(unplaced=model, training=model.training, placement=placement, _runs={}, _recent=[])
         team = self._team()
         state = [
             *model.named_parameters(remove_duplicate=False),
@@ -58,14 +56,12 @@ class Placed(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         flat, structure = private.tree_flatten((args, kwargs))
-        call = structure, *map(_signature, flat), autocasts()
-        key = call, *self._settings()
+        call = structure, *map(signature, flat), autocasts()
+        key = call, self._settings().key
         if (known := self._runs.pop(key, None)) is None:
             graph = trace(self.unplaced, args, kwargs)
             known = Run(graph, self.placement.devices, self._team()), graph.leaf_reader(self.unplaced)
-            self._watched = [(module, _plain_attributes(module)) for module in self.unplaced.modules()]
-            self._ties = private.ties(self.unplaced)
-            key = call, *self._settings()
+            key = call, self._settings().key  # the trace ran Python, which may have filled a cache
             if len(self._runs) >= MAX_TRACES:
                 del self._runs[next(iter(self._runs))]
         run, read_leaves = self._runs[key] = known  # last, as the most recently used
@@ -88,7 +84,7 @@ class Placed(nn.Module):
         return self.unplaced.load_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_runs": {}, "_watched": [], "_ties": []}  # threads cannot be copied
+        return {**vars(self), "_runs": {}, "_recent": []}  # threads cannot be copied
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "unplaced" not in vars(self):
@@ -101,10 +97,31 @@ class Placed(nn.Module):
         else:
             setattr(self.unplaced, name, value)
 
-    def _settings(self) -> list[Any]:
-        """A trace has these built in, so a change to one, such as a dropout rate, needs another trace."""
-        distinct = [len({id(table.get(name)) for table, name in places}) for places in self._ties]
-        return [*distinct, *((plain(vars(m)), private.structure(m)) for m, plain in self._watched)]
+    # A placed Sequential, ModuleList or ModuleDict is still a container.
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.unplaced[index]
+
+    def __setitem__(self, index: Any, module: nn.Module) -> None:
+        self.unplaced[index] = module
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.unplaced)
+
+    def __len__(self) -> int:
+        return len(self.unplaced)
+
+    def __bool__(self) -> bool:
+        return bool(self.unplaced)
+
+    def _settings(self) -> Settings:
+        for settings in self._recent:
+            if settings.still_hold():
+                return settings
+        refuse_lazy(self.unplaced)
+        latest = self._recent[:1]
+        self._recent = [Settings(self.unplaced, *latest), *latest]
+        return self._recent[0]
 
     def _team(self) -> dict[str, Worker]:
         return workers(dict.fromkeys([*self.placement.among, *self.placement.devices.values()]))
@@ -213,20 +230,6 @@ def _complete(graph: Graph, devices: Mapping[str, str]) -> dict[str, str]:
         )
         found[name] = leaders.setdefault(graph.colocate[name], latest) if name in graph.colocate else latest
     return found
-
-
-def _plain_attributes(module: nn.Module) -> Callable[[dict[str, Any]], Any]:
-    def is_plain(value: Any) -> bool:
-        plain = int | float | str | types.FunctionType | None
-        return all(map(is_plain, value)) if isinstance(value, tuple) else isinstance(value, plain)
-
-    return operator.itemgetter(*(name for name, value in vars(module).items() if is_plain(value)))
-
-
-def _signature(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.requires_grad
-    return type(value), value
 
 
 def _move(tensor: Tensor, memory: torch.device) -> None:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
+__all__ = ["BatchNorm", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
 
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 
@@ -59,22 +60,15 @@ def table_of(module: nn.Module, name: str) -> Mapping[str, Any]:
     return next(table for table in (module._parameters, module._buffers, vars(module)) if name in table)
 
 
-def ties(model: nn.Module) -> list[list[tuple[Mapping[str, Any], str]]]:
-    """For each parameter or buffer that is held more than once, the dicts that hold it, with its names."""
-    places: dict[Tensor, list[tuple[Mapping[str, Any], str]]] = {}
-    for module in model.modules():
-        for table in (module._parameters, module._buffers):
-            for name, tensor in table.items():
-                if tensor is not None:
-                    places.setdefault(tensor, []).append((table, name))
-    return [held for held in places.values() if len(held) > 1]
+def tables(module: nn.Module) -> tuple[dict[Any, Any], ...]:
+    """The dicts in which a module keeps what decides its forward pass, besides plain attributes."""
+    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
+    return module._parameters, module._buffers, module._modules, *hooks
 
 
-def structure(module: nn.Module) -> tuple[Any, ...]:
-    """The members of a module that a trace depends on. Runs on every call, so no public iterators."""
-    hooks = *module._forward_hooks, *module._forward_pre_hooks, *module._backward_hooks
-    trained = [p is not None and p.requires_grad for p in module._parameters.values()]
-    return *module._modules.values(), *hooks, *trained
+def is_lazy(module: nn.Module) -> bool:
+    """Whether it has yet to be called, even if a checkpoint has given it weights."""
+    return "_initialize_hook" in vars(module)
 
 
 def upper_bound(size: int | torch.SymInt) -> int:

@@ -3,7 +3,10 @@
 import copy
 import random
 import threading
+from dataclasses import dataclass
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -86,6 +89,7 @@ CASES = {
     "ones": lambda: Model(lambda m, x: m.f(x)[:2, :2] + torch.ones(2, 2) + torch.tensor(3.0), f=linear()),
     "no_grad": lambda: Model(without_gradient, f=linear(), g=linear()),
     "batch norm": lambda: nn.Sequential(linear(), nn.BatchNorm1d(4), nn.ReLU(inplace=True), linear()),
+    "cumulative batch norm": lambda: nn.Sequential(linear(), nn.BatchNorm1d(4, momentum=None), linear()),
     "structure": lambda: Model(
         lambda m, x: {"a": (m.f(x).max(1), None), "x": x, "n": 3}, f=linear(), unused=linear()
     ),
@@ -188,6 +192,102 @@ def test_a_changed_setting_is_not_ignored():
     same(placed(x), model(x))
 
 
+@dataclass(slots=True)
+class Config:
+    scales: list
+
+    @property
+    def total(self):
+        return sum(self.scales)
+
+
+class Shared:
+    scale = 2
+
+
+OPTIONS = {"scale": 2}
+
+# What the model holds, how its forward pass reads that, and a change.
+CHANGES = {
+    "list": (lambda: [2, 5], lambda c: c[0], lambda c: c.reverse()),
+    "length": (lambda: [[1], []], lambda c: len(c[0]), lambda c: c[1].append(c[0].pop())),
+    "dict": (lambda: {"a": {"b": 2}}, lambda c: c["a"]["b"], lambda c: c["a"].update(b=3)),
+    "key": (lambda: {"a": 2}, lambda c: c.get("b", 1), lambda c: c.update(b=c.pop("a"))),
+    "set": (lambda: {"a"}, lambda c: 1 + ("b" in c), lambda c: c.add("b")),
+    "object": (lambda: SimpleNamespace(a=2), lambda c: c.a, lambda c: setattr(c, "a", 3)),
+    "new name": (SimpleNamespace, lambda c: getattr(c, chr(97), 1), lambda c: setattr(c, "a", 3)),
+    "property": (lambda: Config([1, 2]), lambda c: c.total, lambda c: c.scales.append(4)),
+    "class": (Shared, lambda c: c.scale, lambda _: setattr(Shared, "scale", Shared.scale + 1)),
+    "global": (list, lambda _: OPTIONS["scale"], lambda _: OPTIONS.update(scale=OPTIONS["scale"] + 1)),
+    "array": (lambda: np.ones(2), lambda c: float(c[1]), lambda c: c.fill(3)),
+    "tensor": (lambda: [torch.ones(4)], lambda c: c[0], lambda c: c.insert(0, c.pop() + 1)),
+    "tensor's data": (lambda: [torch.ones(4)], lambda c: c[0], lambda c: c[0].add_(1)),
+}
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_change_inside_what_the_model_holds_is_not_ignored(case):
+    make, read, change = CHANGES[case]
+    held, x = make(), rows()
+    model = Model(lambda m, x: m.f(x) * read(m.held), f=linear(), held=held)
+    placed = placement.apply(model, {"f.linear": "cpu:0"})
+    first = placed(x)
+    assert model.held is held
+    change(held)
+    same(placed(x), model(x))
+    assert not torch.allclose(placed(x), first)
+
+
+def test_what_the_forward_pass_does_not_read_costs_no_new_trace():
+    options = SimpleNamespace(scale=2.0, epoch=0)
+    model = Model(lambda m, x: m.f(x) * m.options.scale + m.mask, f=linear(), options=options, losses=[])
+    placed, x = placement.apply(model, {"f.linear": "cpu:0"}), rows()
+    for options.epoch in range(6):
+        options.scale, model.mask = float("2"), torch.randn(4)
+        same(placed.train(options.epoch % 2 == 0)(x), model(x))
+        model.losses.append(options.epoch)
+    assert len(placed._runs) == 2  # one for each mode
+
+
+def test_weights_of_another_type_or_shape_get_another_trace():
+    model = Model(lambda m, i: m.w[i] + torch.ones(m.w.shape[1], dtype=m.w.dtype) / 3, w=weight())
+    placed, i = placement.apply(model, {"w": "cpu:0"}), torch.tensor([1])
+    placed(i)
+    assert torch.equal(placed.double()(i), model(i))
+    model.w = nn.Parameter(torch.ones(2, 3))
+    same(placed(i), model(i))
+
+
+def test_a_layer_in_a_plain_list_gets_its_gradient():
+    layer, x = linear(), rows()
+    model = Model(lambda m, x: m.f(m.layers[0](x)), f=linear(), layers=[layer])
+    placed = placement.apply(model, {"f.linear": "cpu:0"})
+    same(*(torch.autograd.grad(module(x).sum(), layer.weight) for module in (placed, model)))
+
+
+def test_a_placed_container_is_still_one():
+    model, x = nn.Sequential(linear(), nn.ReLU()), rows()
+    placed = placement.apply(model, {"0.linear": "cpu:0"})
+    assert (len(placed), list(placed), placed[-1]) == (2, [*model], model[1])
+    placed(x)
+    placed[1] = nn.Tanh()
+    same(placed(x), model[0](x).tanh())
+    single = placement.apply(linear(), {"linear": "cpu:0"})
+    assert single
+    with pytest.raises(TypeError, match="'Linear' has no len"):
+        len(single)
+
+
+def test_a_lazy_module_must_have_been_called():
+    model, x = nn.Sequential(nn.LazyLinear(4)), rows()
+    placed = placement.apply(model, {"0.linear": "cpu:0"})
+    for use in (placed, lambda x: placement.capture(model, (x,), devices=placement.gpus(2))):
+        with pytest.raises(ValueError, match=r"0 is a LazyLinear.*Call the model once"):
+            use(x)
+    expected = model(x)
+    same(placed(x), expected)
+
+
 def test_keyword_arguments_keep_their_order():
     model = Model(lambda m, **parts: m.f(torch.cat([*parts.values()])), f=linear())
     placed, a, z = placement.apply(model, {"f.linear": "cpu:1"}), rows(), rows()
@@ -220,6 +320,20 @@ def noted(m, x):
     return 2 * m.kept
 
 
+def remembered(m, x):
+    m.kept.append(m.f(x).detach())
+    return m.f(x) + sum(m.kept)
+
+
+def cached_by_size(m, x):
+    return m.f(x) + m.kept.setdefault(len(x), torch.arange(4.0))
+
+
+def counted(m, x):
+    m.kept["calls"] += 1
+    return m.f(x) * m.kept["calls"]
+
+
 def flagged(m, x):
     scale, m.kept = 1 + m.kept, False
     return scale * m.f(x)
@@ -242,6 +356,8 @@ def averaged(m, x):
     [
         (recurrent, None, "carries kept"),
         (recurrent, torch.zeros(6, 4), "carries kept"),
+        (remembered, [], "carries kept"),
+        (counted, {"calls": 0}, r"changes kept\['calls'\]"),
         (flagged, True, "changes kept"),
         (reversed_by_hook, None, "drops a hook"),
         (averaged, nn.Buffer(torch.zeros(4)), "x.data = y"),
@@ -254,9 +370,9 @@ def test_what_a_trace_would_lose_is_refused(body, kept, message):
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attribute")
-@pytest.mark.parametrize("body", [cached, noted])
-def test_a_cache_or_a_note_is_not_state(body):
-    model = Model(body, f=linear(), kept=None)
+@pytest.mark.parametrize(("body", "kept"), [(cached, None), (noted, None), (cached_by_size, {})])
+def test_a_cache_or_a_note_is_not_state(body, kept):
+    model = Model(body, f=linear(), kept=kept)
     plain, placed = copy.deepcopy(model), placement.apply(model, {"f.linear": "cpu:0"})
     for x in (rows(), rows()):
         same(step(placed, (x,)), step(plain, (x,)))
