@@ -6,6 +6,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from mlsys_kit.binopt import source as sources
@@ -20,8 +21,6 @@ from mlsys_kit.hardware.devices import default_device
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_REPORT = ["device", "method", "state", "launches", "ready_ms", "time_us", "speedup", "values", "note"]
 
 
 class Kernel:
@@ -152,10 +151,8 @@ class SpecializedKernel:
         if builder.target.device not in self._variants:
             variant = Variant(self.method, self._bits, state="active")
             builder.build(variant, self.method)
-            self._variants[builder.target.device] = (
-                Variant("original", {}, builder.original, "active"),
-                variant,
-            )
+            original = Variant("original", {}, builder.original, "active")
+            self._variants[builder.target.device] = original, variant
         return self._variants[builder.target.device]
 
     def __getitem__(self, configuration: tuple[Any, ...]) -> Callable[..., None]:
@@ -180,25 +177,22 @@ class SpecializedKernel:
     def ptx(self) -> str:
         return str(rewrite(self.kernel.analysis, self._bits, self.method).module)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy builds its variant at its first launch."""
+        return {**vars(self), "_variants": {}}
+
 
 def _report(kernel: Kernel, variants: list[tuple[torch.device | None, Variant]]) -> "pd.DataFrame":
     import pandas as pd
 
-    rows = [
-        (
-            str(device),
-            v.method,
-            v.state,
-            v.launches,
-            v.ready_s,
-            v.time_s,
-            v.speedup,
-            kernel.signature.readable(v.values),
-            v.note,
-        )
-        for device, v in variants
-    ]
-    table = pd.DataFrame(rows, columns=_REPORT).astype(
-        dict.fromkeys(("ready_ms", "time_us", "speedup"), float)
+    return pd.DataFrame(
+        {
+            "device": [str(device) for device, _ in variants],
+            **{name: [getattr(v, name) for _, v in variants] for name in ("method", "state", "launches")},
+            "ready_ms": np.array([v.ready_s for _, v in variants], float) * 1e3,
+            "time_us": np.array([v.time_s for _, v in variants], float) * 1e6,
+            "speedup": np.array([v.speedup for _, v in variants], float),
+            "values": [kernel.signature.readable(v.values) for _, v in variants],
+            "note": [v.note for _, v in variants],
+        }
     )
-    return table.assign(ready_ms=table["ready_ms"] * 1e3, time_us=table["time_us"] * 1e6)

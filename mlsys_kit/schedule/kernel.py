@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
+from mlsys_kit.hardware.descriptions import description
 from mlsys_kit.schedule import tables, torch_op
 from mlsys_kit.schedule.bench import Trial
 from mlsys_kit.schedule.lowering import Program
@@ -32,9 +34,29 @@ class Kernel:
         self.cached = False  # whether the schedules came from the disk cache
         self.time_s: float | None = None  # of a call, and of the same in torch, where there is a way to time
         self.torch_s: float | None = None
+        self._device, self._tuned_for = tensors[0].device, signature(tensors)
         self._runners = Runners(self.op)
-        self._runner = self._runners.tuned[signature(tensors)] = Runner(program, tensors[0].device)
-        self._signature = list(signature(tensors))
+        self._build()
+
+    def _build(self) -> None:
+        self._runner = self._runners.tuned[self._tuned_for] = Runner(self.program, self._device)
+        self._signature = list(self._tuned_for)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Schedules are saved, and never code."""
+        kept = ("op", "trials", "tuning_s", "cached", "time_s", "torch_s", "_device", "_tuned_for")
+        unbuilt = Program(self.program.problem, tuple(map(replace, self.program.steps)))
+        return {"program": unbuilt, **{name: getattr(self, name) for name in kept}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """On other hardware than it was tuned for, every input gets the model's first pick."""
+        vars(self).update(state, _runners=Runners(state["op"]), _signature=None)
+        is_here = self._device.type == "cpu" or self._device.index < torch.cuda.device_count()
+        if is_here and description(self._device) == self.program.problem.device:
+            self._build()
+
+    def __deepcopy__(self, _memo: dict[int, Any]) -> Self:
+        return self  # as with a function, there is nothing in it that a copy could change
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         """A tensor, or a tuple if the operator has several outputs."""
@@ -74,7 +96,7 @@ class Kernel:
 
     @functools.cached_property
     def _registered(self) -> Callable[..., Any]:
-        return torch_op.register(self._runners, self)
+        return torch_op.Operator(self._runners, self)
 
     def __repr__(self) -> str:
         how = (

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,7 +37,25 @@ class Differentiable(torch.autograd.Function):
         return None, *_in_place(needed, gradients(context.op, context.saved_tensors, upstream, needed))
 
 
-def register(runners: Runners, direct: Callable[..., Any]) -> Callable[..., Any]:
+class Operator:
+    """What `Kernel.as_torch_op` returns."""
+
+    def __init__(self, runners: Runners, kernel: Callable[..., Any]) -> None:
+        self._kernel, self._registered = kernel, _register(runners)
+
+    def __call__(self, *tensors: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        # The dispatcher costs more than a small kernel, and only a tracer needs to see the operator.
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or has_torch_function(tensors)
+        if not traced and PLAIN.issuperset(map(type, tensors)):
+            return self._kernel(*tensors)
+        results = self._registered(list(tensors))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.methodcaller("as_torch_op"), (self._kernel,)
+
+
+def _register(runners: Runners) -> Callable[..., Any]:
     """The backward is an operator too, since torch.compile traces it with tensors that have no data."""
     op = runners.op
     # Inductor's disk cache knows an operator only by its name, so the name must say what it computes.
@@ -74,14 +93,4 @@ def register(runners: Runners, direct: Callable[..., Any]) -> Callable[..., Any]
         return _in_place(ctx.needed, backward(list(ctx.saved_tensors), upstream, ctx.needed))
 
     forward.register_autograd(differentiate, setup_context=save)
-    single = len(op.outputs) == 1
-
-    def operator(*tensors: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
-        # The dispatcher costs more than a small kernel, and only a tracer needs to see the operator.
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or has_torch_function(tensors)
-        if not traced and PLAIN.issuperset(map(type, tensors)):
-            return direct(*tensors)
-        results = forward(list(tensors))
-        return results[0] if single else tuple(results)
-
-    return operator
+    return forward

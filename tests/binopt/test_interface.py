@@ -1,6 +1,7 @@
 """Sources as people write them, and arguments as people get them wrong."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -141,6 +142,21 @@ def test_sources_as_editors_save_them(saved, scale):
         binopt.Kernel(saved(HAND_WRITTEN), "add").ptx.split()
         == binopt.Kernel(HAND_WRITTEN, "add").ptx.split()
     )
+
+
+@pytest.mark.parametrize("again", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_model_that_holds_kernels_can_be_copied_and_saved(again):
+    model, image = binopt.Conv2d(1, 2, 3), torch.randn(1, 1, 5, 5)
+    model.kernel = binopt.Kernel.built_in("im2col")
+    model.variant = model.kernel.specialize({"kernel_h": 5}, device="cpu")
+    launch = launch_of("im2col", LAYERS["lenet-conv1"], 1)
+    launch.on(model.kernel), launch.on(model.variant)
+    expected, twin = model(image), again(model)
+    assert torch.equal(twin(image), expected)
+    for kernel in (twin.kernel, twin.variant):
+        launch.tensors[-1].zero_()
+        assert torch.equal(launch.on(kernel), launch.torch_op())
+    assert twin.variant.report()["launches"].tolist() == [0, 1]
 
 
 def test_templates_namespaces_macros_and_flags(nvrtc):

@@ -1,5 +1,8 @@
 """Gradients, and kernels inside models and under torch.compile."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -85,3 +88,24 @@ def test_tracers_see_the_operator_and_a_tensor_without_memory_is_refused():
     assert product(*fakes).shape == (3, 5)
     with pytest.raises(TypeError, match="A is a FakeTensor"):
         kernel(*fakes)
+
+
+def test_a_model_that_holds_a_kernel_can_be_copied_and_saved():
+    kernel, (a, b) = tuned(PRODUCT, (3, 4), (4, 5))
+    model = torch.nn.Module()
+    model.kernel, model.product = kernel, kernel.as_torch_op()
+    kernel(a, b), kernel.candidates
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert (twin.kernel.source, repr(twin.kernel)) == (kernel.source, repr(kernel))
+        torch.testing.assert_close(twin.kernel(a.detach(), b.detach()), a @ b)
+        torch.testing.assert_close(make_fx(twin.product)(a, b)(2 * a, b), 2 * a @ b)
+
+
+def test_a_saved_kernel_runs_on_other_hardware():
+    kernel, inputs = tuned(PRODUCT, (3, 4), (4, 5))
+    (a, b), saved, threads = (x.detach() for x in inputs), pickle.dumps(kernel), torch.get_num_threads()
+    torch.set_num_threads(threads + 1)
+    try:
+        torch.testing.assert_close(pickle.loads(saved)(a, b), a @ b)
+    finally:
+        torch.set_num_threads(threads)
