@@ -92,7 +92,8 @@ class Op:
         """The same meaning in plain torch, on any device, with autograd."""
         named, dtype = self.bind(tensors)
         for statement, extents in self.extents({name: tensor.shape for name, tensor in named.items()}):
-            self.check_lookups(named, {name: tensor.shape for name, tensor in named.items()})
+            if self.lookups:
+                self.check_lookups(named, {name: tensor.shape for name, tensor in named.items()})
             evaluator = Evaluator(named, extents, torch.promote_types(dtype, torch.float32))
             named[statement.output] = evaluator.statement(statement).to(dtype)
         results = tuple(named[name] for name in self.outputs)
@@ -120,7 +121,8 @@ def define(text: str, ranges: Mapping[str, int] | None = None, outputs: Sequence
             raise ExpressionError(f"The range of {index} must be a whole number of values, not {extent!r}.")
     written = [statement.output for statement in statements]
     if outputs is None:
-        outputs = [name for name in written if all(read.tensor != name for read in reads)]
+        used = {read.tensor for read in reads}
+        outputs = [name for name in written if name not in used]
     outputs = [outputs] if isinstance(outputs, str) else outputs
     if not outputs or len(set(outputs) & set(written)) != len(outputs):
         raise ExpressionError(
@@ -154,6 +156,5 @@ def einsum(equation: str) -> Op:
         return f"{name}[{', '.join(letters)}]" if letters else name
 
     product = " * ".join(subscripted(f"X{n}", letters) for n, letters in enumerate(operands.split(",")))
-    return define(
-        f"{subscripted('Out', result)} = {f'sum({product})' if set(counts) - set(result) else product}"
-    )
+    value = f"sum({product})" if set(counts) - set(result) else product
+    return define(f"{subscripted('Out', result)} = {value}")

@@ -29,9 +29,9 @@ _COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq
 def parse(text: str) -> tuple[Statement, ...]:
     if len(text) > MAX_CHARACTERS:
         raise ExpressionError(f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.")
-    text = "\n".join(line.strip() for line in text.splitlines())  # the language has no blocks to indent
+    lines = [line.strip() for line in text.splitlines()]  # the language has no blocks to indent
     try:
-        body = ast.parse(text).body
+        body = ast.parse("\n".join(lines)).body
     except SyntaxError as error:
         start = (error.offset or 1) - 1
         raise Place((error.text or "").rstrip(), start).error(f"This is not Python: {error.msg}.") from None
@@ -41,7 +41,7 @@ def parse(text: str) -> tuple[Statement, ...]:
         raise ExpressionError(
             "The text is empty. Write a statement such as C[m, n] = sum(A[m, k] * B[k, n])."
         )
-    statements = tuple(_Parser(text.splitlines()).statement(node) for node in body)
+    statements = tuple(_Parser(lines).statement(node) for node in body)
     _check_names(statements)
     _check_lookups(statements)
     return statements
@@ -55,9 +55,10 @@ class _Parser:
         self.reducing = False
 
     def place(self, node: ast.expr | ast.stmt) -> Place:
-        line = self.lines[node.lineno - 1]
-        end = node.end_col_offset if node.end_lineno == node.lineno else None
-        start, end = (len(line.encode()[:offset].decode()) for offset in (node.col_offset, end))  # from bytes
+        line, start = self.lines[node.lineno - 1], node.col_offset
+        end = (node.end_lineno == node.lineno and node.end_col_offset) or len(line.encode())
+        if not line.isascii():  # the parser counts bytes
+            start, end = (len(line.encode()[:offset].decode()) for offset in (start, end))
         return Place(line, start, end)
 
     def statement(self, node: ast.stmt) -> Statement:
@@ -187,9 +188,11 @@ def _check_names(statements: tuple[Statement, ...]) -> None:
 def _check_lookups(statements: tuple[Statement, ...]) -> None:
     reads = [read for statement in statements for read in statement.reads]
     lookups = [(read, part) for read in reads for part in read.subscripts if isinstance(part, Read)]
-    values = {read.tensor for read in reads if all(read is not lookup for _, lookup in lookups)}
+    positions = {id(lookup) for _, lookup in lookups}
+    values = {read.tensor for read in reads if id(read) not in positions}
+    values |= {statement.output for statement in statements}
     for read, lookup in lookups:
-        if lookup.tensor in values | {statement.output for statement in statements}:
+        if lookup.tensor in values:
             raise lookup.place.error("A lookup takes its positions from an integer input with no other use.")
         if read.fill is not None:
             raise read.place.error("A lookup cannot be padded.")
