@@ -100,10 +100,8 @@ def rule(opcode: str) -> Rule | None:
         return _float_rule(key, types)
     if key == "cvt":
         return lambda a: as_integer(as_integer(a, kind), types[0])
-    if key in (
-        "shl",
-        "shr",
-    ):  # the amount is a u32 whatever the type, and one past the width counts as the width
+    if key in ("shl", "shr"):
+        # The amount is a u32 whatever the type, and one past the width counts as the width.
         shift = operator.lshift if key == "shl" else operator.rshift
         return lambda a, b: shift(as_integer(a, kind), min(b & 0xFFFFFFFF, n))
     if name == "magic":

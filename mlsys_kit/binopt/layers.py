@@ -31,10 +31,11 @@ class Window:
 
     @functools.cached_property
     def out(self) -> tuple[int, int]:
-        out_h = (
-            self.height + 2 * self.pad_h - (self.kernel_h - 1) * self.dilation_h - 1
-        ) // self.stride_h + 1
-        out_w = (self.width + 2 * self.pad_w - (self.kernel_w - 1) * self.dilation_w - 1) // self.stride_w + 1
+        def positions(size: int, kernel: int, pad: int, stride: int, dilation: int) -> int:
+            return (size + 2 * pad - (kernel - 1) * dilation - 1) // stride + 1
+
+        out_h = positions(self.height, self.kernel_h, self.pad_h, self.stride_h, self.dilation_h)
+        out_w = positions(self.width, self.kernel_w, self.pad_w, self.stride_w, self.dilation_w)
         if min(out_h, out_w) < 1:
             raise ValueError(f"The window is larger than the padded {self.height} x {self.width} image.")
         return out_h, out_w

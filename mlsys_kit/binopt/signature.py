@@ -171,10 +171,9 @@ class Signature:
         spelling = next((p.type for p in self.program.parameters if p.name == name), "unsigned int")
         size = struct.calcsize("=" + code)
         try:
+            # PTX has forgotten the sign.
             if spelling.startswith(".") and code in "bhiq" and 0 <= operator.index(value) < 1 << 8 * size:
-                value = arithmetic.as_integer(
-                    operator.index(value), f"s{8 * size}"
-                )  # PTX has forgotten the sign
+                value = arithmetic.as_integer(operator.index(value), f"s{8 * size}")
             struct.pack("=" + code, value)
             if (code == "?" and value not in (0, 1)) or (code[-1] == "s" and len(value) != size):
                 raise ValueError
@@ -204,7 +203,5 @@ def _code(parameter: Parameter) -> str:
 
 def _dtypes(parameter: Parameter) -> set[torch.dtype]:
     """What a pointer may point to. `float4` is floats; `void` or a struct could be anything."""
-    element = re.sub(r"\b(const|volatile|__restrict__)\b|(?<=[a-z])[234]\b", "", parameter.type).replace(
-        "*", "", 1
-    )
-    return _ELEMENTS.get(element.strip(), _EVERY_DTYPE)
+    bare = re.sub(r"\b(const|volatile|__restrict__)\b|(?<=[a-z])[234]\b", "", parameter.type)
+    return _ELEMENTS.get(bare.replace("*", "", 1).strip(), _EVERY_DTYPE)

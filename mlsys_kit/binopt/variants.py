@@ -20,6 +20,8 @@ from mlsys_kit.hardware import cache
 Method = Literal["patch", "recompile", "arguments"]
 """`arguments` is the template with its holes passed as arguments: everything but the patch itself."""
 
+Template = tuple[Recipe, Loader] | str  # a string says why there is none
+
 MAX_TEMPLATES = 16
 
 
@@ -52,9 +54,7 @@ class Builder:
 
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target = program, target
-        self._templates: dict[
-            tuple[object, ...], tuple[Recipe, Loader] | str
-        ] = {}  # a str says why there is none
+        self._templates: dict[tuple[object, ...], Template] = {}
         start_s = time.perf_counter()
         self.original = self._loader(program.module)({})
         self.original_ready_s = time.perf_counter() - start_s
@@ -81,7 +81,7 @@ class Builder:
             variant.run = self._appending(load({}), list(recipe.fill(values).values()))
         variant.ready_s = time.perf_counter() - start_s
 
-    def _template(self, variant: Variant, method: Method) -> tuple[Recipe, Loader] | str:
+    def _template(self, variant: Variant, method: Method) -> Template:
         fixed = self.analysis.shaping(variant.values)
         key = (
             method,

@@ -41,7 +41,7 @@ def _methods() -> list[tuple[type, str, Kind, tuple[str, ...]]]:
 
 
 def _timed(recorder: Recorder, name: str, kind: Kind, parameters: tuple[str, ...]) -> Callable[..., Any]:
-    receives = name in ("Recv", "recv")
+    receives, default_root = name in ("Recv", "recv"), 0 if "root" in parameters else NONE
 
     def call(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         given = dict(zip(parameters, arguments, strict=False), **keywords)
@@ -53,12 +53,9 @@ def _timed(recorder: Recorder, name: str, kind: Kind, parameters: tuple[str, ...
         if receives and (status := given.get("status")) is not None:
             size_bytes, peer = status.Get_count(MPI.BYTE), status.source
         else:
-            peer = given.get(
-                "dest", given.get("source", given.get("root", 0 if "root" in parameters else NONE))
-            )
-            size_bytes = (
-                0 if peer == MPI.PROC_NULL and kind == Kind.SEND else _payload_bytes(name, given, result)
-            )
+            peer = given.get("dest", given.get("source", given.get("root", default_root)))
+            to_nobody = peer == MPI.PROC_NULL and kind == Kind.SEND
+            size_bytes = 0 if to_nobody else _payload_bytes(name, given, result)
         partner = _world_rank(given["self"], peer) if peer >= 0 else NONE
         recorder.record(recorder.head(kind, f"MPI_{name}", size_bytes, partner), start_ns, end_ns)
         return result
@@ -73,7 +70,8 @@ def _payload_bytes(name: str, given: dict[str, Any], result: Any) -> int:
     for parameter in ("obj", "sendobj"):
         if parameter in given:
             return len(MPI.pickle.dumps(given[parameter]))
-    for parameter in ("recvbuf", "sendbuf") if "catter" in name[:8] else ("buf", "sendbuf", "recvbuf"):
+    scatters = name.lower().removeprefix("i").startswith("scatter")
+    for parameter in ("recvbuf", "sendbuf") if scatters else ("buf", "sendbuf", "recvbuf"):
         if (buffer := given.get(parameter)) is not None and buffer is not MPI.IN_PLACE:
             return _buffer_bytes(buffer)
     return 0

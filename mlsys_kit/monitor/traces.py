@@ -176,9 +176,8 @@ def _nest_regions(events: np.ndarray, names: Names) -> None:
     chosen = chosen[np.lexsort((-events["end_ns"][chosen], events["start_ns"][chosen]))]
     stacks: dict[int, list[tuple[int, int]]] = {}  # by thread: the end and the path of each open region
     outer, own = [], []
-    for thread, name, start_ns, end_ns in events.take(chosen)[
-        ["thread", "name", "start_ns", "end_ns"]
-    ].tolist():
+    regions = events.take(chosen)[["thread", "name", "start_ns", "end_ns"]]
+    for thread, name, start_ns, end_ns in regions.tolist():
         stack = stacks.setdefault(thread, [])
         while stack and stack[-1][0] <= start_ns:
             stack.pop()

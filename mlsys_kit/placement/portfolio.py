@@ -156,16 +156,16 @@ def _result(contest: Contest, measured_ms: dict[str, float]) -> Placement | None
         ]
     elif contest.measured:
         measured_ms = {winner.method: winner.cost_ms}
-    trials = {
-        method: Trial(
-            method,
-            None
-            if entry.shortfall_bytes
-            else float(score_batch(contest.tables, entry.where[None]).cost_ms[0]),
-            measured_ms[method] if measured_ms.get(method, math.inf) < math.inf else None,
-        )
-        for method, entry in contest.entries.items()
-    }
+
+    def simulated_ms(entry: Entry) -> float | None:
+        if entry.shortfall_bytes:
+            return None
+        if contest.measured:  # so the entry's cost is by the clock
+            return float(score_batch(contest.tables, entry.where[None]).cost_ms[0])
+        return entry.cost_ms
+
+    ran_ms = {method: time_ms for method, time_ms in measured_ms.items() if time_ms < math.inf}
+    trials = {name: Trial(name, simulated_ms(e), ran_ms.get(name)) for name, e in contest.entries.items()}
     won = trials[winner.method]
     assert won.cost_ms is not None
     best = replace(_placement(problem, winner), cost_ms=won.cost_ms, measured_ms=won.measured_ms)

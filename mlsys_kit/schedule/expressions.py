@@ -63,9 +63,8 @@ class Affine:
     def span(self, extents: Mapping[str, int]) -> tuple[int, int]:
         """The least and greatest value as the indices run over their extents. Others count as 0."""
         ends = [value * (extents[index] - 1) for index, value in self.terms if index in extents]
-        return self.constant + sum(min(end, 0) for end in ends), self.constant + sum(
-            max(end, 0) for end in ends
-        )
+        below, above = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
+        return self.constant + below, self.constant + above
 
 
 @dataclass(frozen=True)

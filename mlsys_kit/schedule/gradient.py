@@ -27,9 +27,8 @@ def gradients(
         wanted |= {statement.output for read in statement.reads if read.tensor in wanted}
     statements = list(op.extents({name: tensor.shape for name, tensor in named.items()}))
     if between := tuple(statement.output for statement in op.statements[:-1]):  # computed again, not saved
-        named |= zip(
-            between, _run(replace(op, statements=op.statements[:-1], outputs=between), named), strict=True
-        )
+        earlier = replace(op, statements=op.statements[:-1], outputs=between)
+        named |= zip(between, _run(earlier, named), strict=True)
 
     totals = dict(zip(op.outputs, upstream, strict=True))
     for statement, extents in reversed(statements):
@@ -67,10 +66,8 @@ def _pull(
             yield node, above, loops
         case Reduce("sum" | "mean", indices, body):
             count = float(math.prod(extents[index] for index in indices))
-            below, loops = (
-                [(body, call("div", above, count) if node.kind == "mean" else above)],
-                loops + indices,
-            )
+            below = [(body, call("div", above, count) if node.kind == "mean" else above)]
+            loops += indices
         case Call("add", (a, b)):
             below = [(a, above), (b, above)]
         case Call("sub", (a, b)):

@@ -50,9 +50,8 @@ class Evaluator:
                 apply = _FUNCTIONS.get(function) or getattr(torch, function)
                 return apply(*(self.value(argument, at) for argument in arguments)).to(self.dtype)
             case Reduce("mean", indices, body):
-                return self.value(Reduce("sum", indices, body), at) / math.prod(
-                    self.extents[i] for i in indices
-                )
+                count = math.prod(self.extents[index] for index in indices)
+                return self.value(Reduce("sum", indices, body), at) / count
             case Reduce(indices=indices):
                 return self.reduce(node, at, {index: range(self.extents[index]) for index in indices})
         return torch.tensor(node, dtype=self.dtype, device=self.device)

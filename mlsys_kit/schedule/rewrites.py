@@ -64,10 +64,8 @@ def one_reduction_each(statement: Statement, extents: dict[str, int]) -> Iterato
             return node
         free = free_indices(node)
         indices = tuple(sorted(free, key=[*statement.indices, *free].index))
-        return Read.at(
-            moved.setdefault(node, Statement(f"{statement.output}.{len(moved)}", indices, node)).output,
-            indices,
-        )
+        own = moved.setdefault(node, Statement(f"{statement.output}.{len(moved)}", indices, node))
+        return Read.at(own.output, indices)
 
     last = replace(statement, value=rewrite(value, move))
     return ((part, extents) for part in (*moved.values(), last))

@@ -14,16 +14,13 @@ from mlsys_kit.schedule.space import Schedule, Space, ceil_div, even, fill, next
 TILES_KEPT = 6  # for each vector index
 MAX_CHAIN = 4096  # terms added one after another; longer chains lose accuracy
 MIN_BLOCK_POINTS = 4096
-THREADS_PAY_FROM_S = 3e-6
+THREADS_PAY_FROM_S, ONE_THREAD_UP_TO_S = 3e-6, 30e-6  # between these, both are tried
 
 
 def splits(nest: Nest, device: Device) -> list[int]:
     long = max((nest.extents[index] for index in nest.reduced), default=0) >= 256 * device.units
-    return (
-        [1, device.units]
-        if long and device.units > 1 and nest.size(nest.parallel) < 128 * device.units
-        else [1]
-    )
+    few_outputs = nest.size(nest.parallel) < 128 * device.units
+    return [1, device.units] if long and few_outputs and device.units > 1 else [1]
 
 
 def space(nest: Nest, device: Device) -> Space:
@@ -121,14 +118,10 @@ def _register_tiles(nest: Nest, vector: str | None, device: Device) -> Iterator[
 
 
 def _blockings(nest: Nest, tile: Schedule, device: Device) -> Iterator[Schedule]:
-    work_s = (
-        nest.size(nest.extents)
-        * max(nest.costs[0], 2 * len(nest.operands))
-        / (device.lanes * device.clock_hz)
-    )
-    thread_counts = (
-        {1} if work_s < THREADS_PAY_FROM_S else {device.units} if work_s > 30e-6 else {1, device.units}
-    )
+    operations = nest.size(nest.extents) * max(nest.costs[0], 2 * len(nest.operands))
+    work_s = operations / (device.lanes * device.clock_hz)
+    thread_counts = {1} if work_s <= ONE_THREAD_UP_TO_S else set()
+    thread_counts |= {device.units} if work_s >= THREADS_PAY_FROM_S else set()
     orders, stretches = _orders(nest, tile), _stretches(nest, tile)
     large = _worth_prefetching(nest, device)
     for packed, threads in itertools.product(_packings(nest, tile), sorted(thread_counts)):
