@@ -3,8 +3,9 @@
 import numpy as np
 
 from mlsys_kit.placement.contest import Contest
-from mlsys_kit.placement.simulator import LATENCY, MS_PER_BYTE, OVERHEAD
+from mlsys_kit.placement.simulator import LATENCY, MS_PER_BYTE, OVERHEAD, compiled
 from mlsys_kit.placement.tables import Tables
+from mlsys_kit.placement.units import Units
 
 ETF_WINDOW = 16  # ready ops compared at each turn, so that a wide graph does not take quadratic time
 
@@ -14,32 +15,20 @@ def heft(contest: Contest) -> None:
 
     Devices keep the problem's order, not HEFT's, so that order is tried as the urgency too.
     """
-    for order in (by_urgency(contest.tables), np.arange(len(contest.tables.listed))):
-        schedule = _Schedule(contest)
-        for op in order[~schedule.waits_for_nothing[order]].tolist():
-            schedule.put(op, int((schedule.starts_ms(op) + schedule.work_ms[op]).argmin()))
-        contest.score_units(schedule.device)
+    t = contest.tables
+    never_ready = np.full(len(t.listed), -1)  # every op is in the queue from the start
+    for order in (by_urgency(t), np.arange(len(t.listed))):
+        _schedule(contest, order[~_is_given(t)[order]], never_ready, 1, t.forward_ms + t.backward_ms)
 
 
 def etf(contest: Contest) -> None:
     """Earliest Task First: of all ready ops and all devices with room, take the pair that can start first."""
-    t, schedule = contest.tables, _Schedule(contest)
+    t = contest.tables
     reader_of = np.repeat(np.arange(len(t.listed)), np.diff(t.inputs_at))
-    waiting = np.bincount(reader_of, ~schedule.waits_for_nothing[t.source[t.inputs]], len(t.listed))
-    ready = np.flatnonzero((waiting == 0) & ~schedule.waits_for_nothing).tolist()
-    # Without this handicap an idle CPU would take anything.
-    slower_ms = schedule.work_ms - schedule.work_ms.min(1, keepdims=True)
-    while ready:
-        window = ready[:ETF_WINDOW]
-        starts = np.array([schedule.starts_ms(op) for op in window]) + slower_ms[window]
-        index, device = divmod(int(starts.argmin()), len(t.link))
-        op = ready.pop(index)
-        schedule.put(op, device)
-        for reader in t.readers[t.readers_at[t.outputs_at[op]] : t.readers_at[t.outputs_at[op + 1]]].tolist():
-            waiting[reader] -= 1
-            if not waiting[reader]:
-                ready.append(reader)
-    contest.score_units(schedule.device)
+    waiting = np.bincount(reader_of[~_is_given(t)[t.source[t.inputs]]], minlength=len(t.listed))
+    work_ms = t.forward_ms + t.backward_ms
+    slower_ms = work_ms - work_ms.min(1, keepdims=True)  # without this, an idle CPU would take anything
+    _schedule(contest, np.flatnonzero((waiting == 0) & ~_is_given(t)), waiting, ETF_WINDOW, slower_ms)
 
 
 def upward_ranks_ms(t: Tables, work_ms: np.ndarray, transfer_ms: np.ndarray) -> np.ndarray:
@@ -64,50 +53,86 @@ def by_urgency(t: Tables) -> np.ndarray:
     return np.argsort(-upward_ranks_ms(t, work_ms, transfer_ms), kind="stable")
 
 
-class _Schedule:
-    """The ops placed so far. An op's two halves count as one task, and links never contend."""
+def _is_given(t: Tables) -> np.ndarray:
+    """[op] Weights and inputs wait for nothing, and are placed along with their first reader."""
+    return (np.diff(t.inputs_at) == 0) & ~(t.forward_ms + t.backward_ms).any(1)
 
-    def __init__(self, contest: Contest) -> None:
-        self.t, self.units = t, units = contest.tables, contest.units
-        self.work_ms = t.forward_ms + t.backward_ms
-        self.device = units.work_ms.argmin(1)
-        self.is_placed = np.zeros(len(self.device), bool)
-        self.clock_ms, self.room_bytes = np.zeros(len(t.link)), t.memory_bytes.copy()
-        self.arrival_ms = np.zeros(t.port_ms.shape)  # [tensor, device]
-        self.data_ready_ms: dict[int, np.ndarray] = {}
-        # Weights and inputs are placed along with their first reader.
-        self.waits_for_nothing = (np.diff(t.inputs_at) == 0) & ~self.work_ms.any(1)
-        self.barred = np.where(np.isinf(units.work_ms), np.inf, 0.0)  # [unit, device]
 
-    def starts_ms(self, op: int) -> np.ndarray:
-        """When the op could start on each device: never, if it may not go there."""
-        t, unit = self.t, self.units.of_op[op]
-        if op not in self.data_ready_ms:
-            inputs = t.inputs[t.inputs_at[op] : t.inputs_at[op + 1]]
-            self.data_ready_ms[op] = self.arrival_ms[inputs].max(0, initial=0)
-        starts = np.maximum(self.clock_ms, self.data_ready_ms[op]) + self.barred[unit]
-        if not self.is_placed[unit]:
-            starts[self.room_bytes < min(self.units.held_bytes[unit], self.room_bytes.max())] = np.inf
-        return starts
+def _schedule(
+    contest: Contest, ready: np.ndarray, waiting: np.ndarray, window: int, added_ms: np.ndarray
+) -> None:
+    """Of the first `window` ready ops, place the one whose start plus `added_ms[op, device]` is least.
 
-    def put(self, op: int, device: int) -> None:
-        units, unit = self.units, self.units.of_op[op]
-        if not self.is_placed[unit]:
-            self.is_placed[unit], self.device[unit] = True, device
-            self.barred[unit], self.barred[unit, device] = np.inf, 0
-            self.room_bytes[device] -= units.held_bytes[unit]
-            for member in units.ops[units.ops_at[unit] : units.ops_at[unit + 1]]:
-                if self.waits_for_nothing[member]:
-                    self._publish(member, device, 0.0)
-        self.clock_ms[device] = (
-            max(self.clock_ms[device], self.data_ready_ms[op][device]) + self.work_ms[op, device]
-        )
-        self._publish(op, device, self.clock_ms[device])
+    An op joins the `ready` ones once it has got the number of tensors that it is `waiting` for.
+    """
+    t, units = contest.tables, contest.units
+    queue, device = np.resize(ready, len(t.listed)), units.work_ms.argmin(1)
+    _place_all(t, units, _is_given(t), queue, len(ready), waiting, window, added_ms, device)
+    contest.score_units(device)
 
-    def _publish(self, op: int, device: int, end_ms: float) -> None:
-        t, link = self.t, self.t.link[device]
+
+@compiled
+def _place_all(
+    t: Tables,
+    units: Units,
+    is_given: np.ndarray,
+    queue: np.ndarray,
+    queued: int,
+    waiting: np.ndarray,
+    window: int,
+    added_ms: np.ndarray,
+    device: np.ndarray,
+) -> None:
+    """Fills in `device[unit]`. An op's two halves count as one task, and links never contend."""
+    link, devices = t.link, len(t.link)
+    clock_ms, room_bytes, is_placed = (
+        np.zeros(devices),
+        t.memory_bytes.copy(),
+        np.zeros(len(device), np.int32),
+    )
+    inputs_ms = np.zeros((len(queue), devices))  # [op, device] when the last of its inputs arrives there
+
+    def publish(op: int, here: int, end_ms: float) -> None:
         for tensor in range(t.outputs_at[op], t.outputs_at[op + 1]):
-            one_way_ms = (
-                t.size_bytes[tensor] * link[:, MS_PER_BYTE] + link[:, LATENCY] + 2 * link[:, OVERHEAD]
-            )
-            self.arrival_ms[tensor] = end_ms + one_way_ms * (1 + t.gradient[tensor])
+            for there in range(devices):
+                one_way_ms = (
+                    t.size_bytes[tensor] * link[here, there, MS_PER_BYTE] + link[here, there, LATENCY]
+                )
+                one_way_ms += 2 * link[here, there, OVERHEAD]
+                arrival_ms = end_ms + one_way_ms * (1 + t.gradient[tensor])
+                for k in range(t.readers_at[tensor], t.readers_at[tensor + 1]):
+                    inputs_ms[t.readers[k], there] = max(inputs_ms[t.readers[k], there], arrival_ms)
+
+    head = 0
+    while head < queued:
+        least_ms, chosen, here, most_room = np.inf, head, 0, room_bytes[0]
+        for d in range(devices):
+            most_room = max(most_room, room_bytes[d])
+        for place in range(head, min(head + window, queued)):
+            op = queue[place]
+            unit = units.of_op[op]
+            for d in range(devices):
+                fits = units.held_bytes[unit] <= room_bytes[d] or room_bytes[d] >= most_room
+                may_go = d == device[unit] if is_placed[unit] else fits and units.work_ms[unit, d] < np.inf
+                time_ms = max(clock_ms[d], inputs_ms[op, d]) + added_ms[op, d]
+                if may_go and time_ms < least_ms:
+                    least_ms, chosen, here = time_ms, place, d
+        op = queue[chosen]
+        for place in range(chosen, head, -1):  # the others keep their order
+            queue[place] = queue[place - 1]
+        head += 1
+
+        unit = units.of_op[op]
+        if not is_placed[unit]:
+            is_placed[unit], device[unit] = True, here
+            room_bytes[here] -= units.held_bytes[unit]
+            for k in range(units.ops_at[unit], units.ops_at[unit + 1]):
+                if is_given[units.ops[k]]:
+                    publish(units.ops[k], here, 0.0)
+        work_ms = t.forward_ms[op, here] + t.backward_ms[op, here]
+        clock_ms[here] = max(clock_ms[here], inputs_ms[op, here]) + work_ms
+        publish(op, here, clock_ms[here])
+        for k in range(t.readers_at[t.outputs_at[op]], t.readers_at[t.outputs_at[op + 1]]):
+            waiting[t.readers[k]] -= 1
+            if waiting[t.readers[k]] == 0:
+                queue[queued], queued = t.readers[k], queued + 1

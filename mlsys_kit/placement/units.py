@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from mlsys_kit.placement.tables import Tables, flatten
+from mlsys_kit.placement.tables import Tables
 
 
 class Units(NamedTuple):
@@ -56,28 +56,35 @@ def merged(t: Tables, label: np.ndarray) -> Units:
     """One unit for each label, in the labels' order. `label[op]` is any number."""
     of_op = np.unique(label, return_inverse=True)[1].astype(np.int32)
     count = int(of_op.max()) + 1
-    source, readers, at = of_op[t.source].tolist(), of_op[t.readers].tolist(), t.readers_at.tolist()
-    touched = [sorted({unit, *readers[at[tensor] : at[tensor + 1]]}) for tensor, unit in enumerate(source)]
-    tensors = [tensor for tensor, pins in enumerate(touched) if len(pins) > 1]
-    nets: list[list[int]] = [[] for _ in range(count)]
-    for net, tensor in enumerate(tensors):
-        for unit in touched[tensor]:
-            nets[unit].append(net)
+    # Each distinct (tensor, unit that makes or reads it), as one number. A tensor with several is a net.
+    tensor = np.concatenate([np.arange(len(t.source)), _tensor_of_readers(t)])
+    tensor, pins = np.divmod(np.unique(tensor * count + of_op[np.concatenate([t.source, t.readers])]), count)
+    is_net = np.bincount(tensor, minlength=len(t.source)) > 1
+    net, pins = (is_net.cumsum() - 1)[tensor[is_net[tensor]]], pins[is_net[tensor]]
     work_ms = np.zeros((count, len(t.link)))
     np.add.at(work_ms, of_op, t.forward_ms + t.backward_ms)
     held = t.resident_bytes + np.maximum(t.saved_bytes, t.output_bytes * t.pipeline)
     ms_per_byte, latency_ms, overhead_ms, _ = t.link.max((0, 1))
     return Units(
         of_op,
-        np.cumsum([0, *np.bincount(of_op)]).astype(np.int32),
-        np.argsort(of_op, kind="stable").astype(np.int32),
-        *flatten(nets),
-        *flatten([touched[tensor] for tensor in tensors]),
+        *_ragged(of_op, np.arange(len(of_op)), count),
+        *_ragged(pins, net, count),
+        *_ragged(net, pins, int(is_net.sum())),
         work_ms,
         np.bincount(of_op, held),
-        t.port_ms[tensors],
-        (t.size_bytes * ms_per_byte + latency_ms + overhead_ms)[tensors],
+        t.port_ms[is_net],
+        (t.size_bytes * ms_per_byte + latency_ms + overhead_ms)[is_net],
     )
+
+
+def _ragged(row: np.ndarray, items: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """As `tables.flatten` gives them, from each item's row."""
+    at = np.append(0, np.bincount(row, minlength=rows).cumsum())
+    return at.astype(np.uint32), items[np.argsort(row, kind="stable")].astype(np.uint32)
+
+
+def _tensor_of_readers(t: Tables) -> np.ndarray:
+    return np.repeat(np.arange(len(t.source)), np.diff(t.readers_at))
 
 
 def unit_devices(units: Units, where: np.ndarray) -> np.ndarray:
@@ -87,7 +94,7 @@ def unit_devices(units: Units, where: np.ndarray) -> np.ndarray:
 
 def neighbours(t: Tables, units: Units) -> np.ndarray:
     """Rows of (earlier unit, later unit, tensor), one for each edge between two units."""
-    tensor = np.repeat(np.arange(len(t.source)), np.diff(t.readers_at))
+    tensor = _tensor_of_readers(t)
     a, b = units.of_op[t.source[tensor]], units.of_op[t.readers]
     return np.unique(np.column_stack([np.minimum(a, b), np.maximum(a, b), tensor])[a != b], axis=0)
 
