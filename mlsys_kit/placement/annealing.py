@@ -17,10 +17,9 @@ from mlsys_kit.placement.simulator import (
     compiled,
     excess_bytes,
     largest,
-    memory_is_tight,
-    peaks_bytes,
     softened,
     step_ms,
+    step_shortfall_bytes,
 )
 from mlsys_kit.placement.tables import Tables
 from mlsys_kit.placement.units import Units, net_change, unit_devices
@@ -37,7 +36,7 @@ def anneal(contest: Contest) -> None:
     t, units = contest.tables, contest.units
     if not contest.entries:
         contest.score_units(equal_work_split(units))
-    trace, tight, begun = blank_trace(t), memory_is_tight(t), contest.spent
+    trace, begun = blank_trace(t), contest.spent
     penalty = OVERFLOW_PENALTY / (1 + t.memory_bytes.min())
     hottest, cold = TEMPERATURES[contest.problem.objective]
     current_round, moves = -1.0, 20
@@ -49,7 +48,7 @@ def anneal(contest: Contest) -> None:
         moves, best, start_s = contest.affordable(moves), device.copy(), time.perf_counter()
         seed, temperature = int(contest.rng.integers(2**31)), hot * (cold / hot) ** cooled
         sharpness = (this_round / (ROUNDS - 1)) ** 2
-        _walk(t, units, trace, tight, penalty, device, best, moves, temperature, sharpness, seed)
+        _walk(t, units, trace, penalty, device, best, moves, temperature, sharpness, seed)
         contest.evaluations += moves - 1
         if contest.max_evaluations < math.inf:  # the result must not depend on the clock
             moves = int(min(contest.max_evaluations // 200 + 1, 2000))
@@ -105,7 +104,6 @@ def _walk(
     t: Tables,
     units: Units,
     trace: Trace,
-    tight: bool,
     penalty: float,
     device: np.ndarray,
     best: np.ndarray,
@@ -163,8 +161,8 @@ def _walk(
         else:
             proposed = cost_ms = step_ms(t, where, trace)
             excess = 0.0
-            if tight:  # memory takes as long to simulate as time, and most moves have failed by now
-                excess = excess_bytes(t, peaks_bytes(t, where)) if proposed <= acceptable else np.inf
+            if t.tight:  # memory can take as long to simulate as time, and most moves have failed by now
+                excess = step_shortfall_bytes(t, where, trace) if proposed <= acceptable else np.inf
         if excess < least_excess or (excess == least_excess and cost_ms < best_ms):
             best_ms, least_excess = cost_ms, excess
             for unit in range(count):

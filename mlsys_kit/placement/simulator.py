@@ -4,8 +4,9 @@ Each device runs its ops in a fixed order, as a CUDA stream does and as `apply` 
 queue: one pass over the ops is the forward pass, and one pass back is the backward pass.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -23,7 +24,7 @@ class DoesNotFit(ValueError):
 
 
 class Trace(NamedTuple):
-    """What `step_ms` fills in."""
+    """What `step_ms` fills in. The times of what does not happen are left unset."""
 
     op_ms: np.ndarray  # [FORWARD or BACKWARD, op, START or END]
     transfer_ms: np.ndarray  # [FORWARD or BACKWARD, tensor, reading device, START or END]
@@ -40,7 +41,7 @@ class Scores(NamedTuple):
 
 def blank_trace(t: Tables) -> Trace:
     ops, copies = len(t.listed), t.port_ms.shape
-    return Trace(np.zeros((2, ops, 2)), np.zeros((2, *copies, 2)), np.zeros(copies, np.int32))
+    return Trace(np.empty((2, ops, 2)), np.empty((2, *copies, 2)), np.empty(copies, np.int32))
 
 
 @compiled
@@ -169,6 +170,20 @@ def excess_bytes(t: Tables, held_bytes: np.ndarray) -> float:
 
 
 @compiled
+def step_shortfall_bytes(t: Tables, where: np.ndarray, trace: Trace) -> float:
+    """After `step_ms`. If all would fit even were nothing ever freed, memory need not be simulated."""
+    held = np.zeros(len(t.link))
+    for op in range(len(where)):
+        held[where[op]] += t.resident_bytes[op] + t.output_bytes[op] + t.saved_bytes[op]
+    for device in range(len(held)):
+        copies = 0.0
+        for tensor in range(len(t.source)):
+            copies += t.size_bytes[tensor] * (trace.first_reader[tensor, device] >= 0)
+        held[device] += 2 * copies
+    return excess_bytes(t, peaks_bytes(t, where)) if excess_bytes(t, held) else 0.0
+
+
+@compiled
 def softened(load_ms: np.ndarray) -> float:
     """A norm near the largest load. A search can follow it, since it also notices the second busiest."""
     top_ms, total = largest(load_ms), 0.0
@@ -178,29 +193,24 @@ def softened(load_ms: np.ndarray) -> float:
 
 
 @compiled
-def _score_rows(t: Tables, batch: np.ndarray, trace: Trace, tight: bool) -> np.ndarray:
+def _score_rows(t: Tables, batch: np.ndarray, trace: Trace) -> np.ndarray:
     scores = np.zeros((3, len(batch)))
     for row in range(len(batch)):
         where = batch[row]
         if t.pipeline:
             load_ms = loads_ms(t, where)
             scores[0, row], scores[2, row] = largest(load_ms), softened(load_ms)
+            scores[1, row] = excess_bytes(t, peaks_bytes(t, where)) if t.tight else 0.0
         else:
             scores[0, row] = scores[2, row] = step_ms(t, where, trace)
-        if tight:
-            scores[1, row] = excess_bytes(t, peaks_bytes(t, where))
+            scores[1, row] = step_shortfall_bytes(t, where, trace) if t.tight else 0.0
     return scores
 
 
 def score_batch(t: Tables, batch: np.ndarray) -> Scores:
     """Simulates the placements `batch[placement, op]`."""
-    return Scores(*_score_rows(t, np.ascontiguousarray(batch, np.uint8), blank_trace(t), memory_is_tight(t)))
-
-
-def memory_is_tight(t: Tables) -> bool:
-    """False if no placement can overfill a device, which halves the time of a simulation."""
-    copies = 0 if t.pipeline else 2 * t.size_bytes.sum()
-    return bool((t.resident_bytes + t.output_bytes + t.saved_bytes).sum() + copies > t.memory_bytes.min())
+    scores = _score_rows(t, np.ascontiguousarray(batch, np.uint8), blank_trace(t))
+    return Scores(scores[0], scores[1], scores[2])  # quicker than unpacking an array
 
 
 def encode(problem: Problem, devices: Mapping[str, str]) -> np.ndarray:
@@ -208,7 +218,7 @@ def encode(problem: Problem, devices: Mapping[str, str]) -> np.ndarray:
     t, names = problem.tables, problem.running_order
     index = {name: number for number, name in enumerate(problem.cluster.names)}
     try:
-        where = np.frombuffer(bytearray([index[devices[name]] for name in names]), np.uint8)
+        where = np.frombuffer(bytearray(_looked_up(index, _looked_up(devices, names))), np.uint8)
     except KeyError:
         name = next(name for name in names if devices.get(name) not in index)
         if name in devices:
@@ -216,6 +226,8 @@ def encode(problem: Problem, devices: Mapping[str, str]) -> np.ndarray:
         raise ValueError(f"Op {name!r} has no device.") from None
     if len(devices) > len(names):
         raise ValueError(f"The problem has no op called {min(devices.keys() - set(names), key=str)!r}.")
+    if not t.restricted:
+        return where
     if (split := where != where[t.colocated]).any():
         op = split.argmax()
         raise ValueError(f"Ops {names[t.colocated[op]]!r} and {names[op]!r} must share a device.")
@@ -223,6 +235,11 @@ def encode(problem: Problem, devices: Mapping[str, str]) -> np.ndarray:
         name = names[stuck.argmax()]
         raise ValueError(f"Op {name!r} cannot run on {devices[name]}.")
     return where
+
+
+def _looked_up(table: Mapping[str, Any], keys: Sequence[str]) -> Sequence[Any]:
+    """With no loop in Python, which would take as long as the simulation."""
+    return operator.itemgetter(*keys)(table) if len(keys) > 1 else [table[keys[0]]]
 
 
 def decode(problem: Problem, where: np.ndarray) -> dict[str, str]:
@@ -233,10 +250,10 @@ def decode(problem: Problem, where: np.ndarray) -> dict[str, str]:
 def evaluate(problem: Problem, devices: Mapping[str, str]) -> float:
     """The simulated objective in milliseconds. Raises `DoesNotFit` if a device overflows."""
     where = encode(problem, devices)
-    (cost_ms,), (shortfall,), _ = score_batch(problem.tables, where[None])
-    if shortfall:
+    scores = score_batch(problem.tables, where[None])
+    if scores.shortfall_bytes[0]:
         raise DoesNotFit(f"The placement does not fit: {shortfalls(problem, where)}.")
-    return float(cost_ms)
+    return float(scores.cost_ms[0])
 
 
 def peak_memory(problem: Problem, devices: Mapping[str, str]) -> dict[str, float]:

@@ -36,6 +36,8 @@ class Tables(NamedTuple):
     memory_bytes: np.ndarray  # [device]
     training: bool
     pipeline: bool
+    tight: bool  # whether any placement could overfill a device
+    restricted: bool  # whether any op must share a device, or cannot run on one
 
 
 def tabulate(problem: "Problem") -> Tables:
@@ -64,7 +66,7 @@ def tabulate(problem: "Problem") -> Tables:
         gradient[index] |= training and edge.gradient
         inputs[number[edge.target]][index] = None
         readers[index].add(number[edge.target])
-    source = np.array([op for op, _ in keys], np.int32)
+    source = np.array([op for op, _ in keys], np.uint32)
 
     link = np.zeros((len(kinds), len(kinds), 4))
     for (a, first), (b, second) in itertools.permutations(enumerate(cluster.names), 2):
@@ -84,6 +86,8 @@ def tabulate(problem: "Problem") -> Tables:
         math.inf if device.memory_bytes is None else _amount(device.memory_bytes, "memory_bytes", device.name)
         for device in cluster.devices
     ]
+    pipeline = problem.objective == "pipeline"
+    most_bytes = (resident + output + saved).sum() + (0 if pipeline else 2 * size_bytes.sum())
     inputs_at, flat_inputs = flatten(inputs)
     readers_at, flat_readers = flatten([sorted(row) for row in readers])
     return Tables(
@@ -94,7 +98,7 @@ def tabulate(problem: "Problem") -> Tables:
         output_bytes=output,
         saved_bytes=saved,
         colocated=np.array(colocated, np.int32),
-        outputs_at=np.searchsorted(source, np.arange(len(ops) + 1)).astype(np.int32),
+        outputs_at=np.searchsorted(source, np.arange(len(ops) + 1)).astype(np.uint32),
         inputs_at=inputs_at,
         inputs=flat_inputs,
         readers_at=readers_at,
@@ -106,15 +110,20 @@ def tabulate(problem: "Problem") -> Tables:
         port_ms=port_ms,
         memory_bytes=np.array(memory),
         training=training,
-        pipeline=problem.objective == "pipeline",
+        pipeline=pipeline,
+        tight=bool(most_bytes > min(memory)),
+        restricted=bool(leaders or np.isinf(forward_ms).any()),
     )
 
 
 def flatten(rows: Sequence[Iterable[int]]) -> tuple[np.ndarray, np.ndarray]:
-    """Ragged rows as (at, items): row i is `items[at[i] : at[i + 1]]`."""
+    """Ragged rows as (at, items): row i is `items[at[i] : at[i + 1]]`.
+
+    Both are unsigned, which spares compiled code a test for a negative index at every use.
+    """
     lists = [list(row) for row in rows]
-    at = np.cumsum([0, *map(len, lists)]).astype(np.int32)
-    return at, np.fromiter(itertools.chain.from_iterable(lists), np.uint32)  # no check for negative indices
+    at = np.cumsum([0, *map(len, lists)]).astype(np.uint32)
+    return at, np.fromiter(itertools.chain.from_iterable(lists), np.uint32)
 
 
 def _running_order(problem: "Problem") -> list[int]:

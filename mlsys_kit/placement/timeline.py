@@ -48,12 +48,12 @@ def simulate(problem: Problem, devices: Mapping[str, str]) -> "pd.DataFrame":
     step_ms(t, where, trace)
     names, places = problem.running_order, problem.cluster.names
     rows: list[tuple[Any, ...]] = []
-    causes: list[list[int]] = []  # for each row, the rows that it may have waited for
+    causes: list[tuple[int, ...]] = []  # for each row, the rows that it may have waited for
     latest: dict[int | tuple[int, int], int] = {}  # the last row on each device and on each link
     arriving: dict[tuple[int, int], list[int]] = {}
 
     def add(lane: int | tuple[int, int], waits: list[int], row: tuple[Any, ...]) -> int:
-        causes.append([*waits, latest[lane]] if lane in latest else waits)
+        causes.append((*waits, latest[lane]) if lane in latest else tuple(waits))
         rows.append(row)
         latest[lane] = len(rows) - 1
         return latest[lane]
@@ -67,11 +67,11 @@ def simulate(problem: Problem, devices: Mapping[str, str]) -> "pd.DataFrame":
             transfers.setdefault((BACKWARD, reader), []).append((tensor, device, source))
     for half, activity in enumerate(["forward", "backward"][: 1 + t.training]):
         barrier = [row for lane, row in latest.items() if isinstance(lane, int)]
-        op_ms = trace.op_ms[half].tolist()  # numpy's scalars are slow one at a time
+        starts_ms, ends_ms = trace.op_ms[half].T.tolist()  # numpy's scalars are slow one at a time
         for op in range(len(where))[:: -1 if half else 1]:
             here = int(where[op])
             waits = arriving.get((half, op), []) + barrier
-            row = add(here, waits, (names[op], activity, places[here], "", *op_ms[op]))
+            row = add(here, waits, (names[op], activity, places[here], "", starts_ms[op], ends_ms[op]))
             outgoing = transfers.get((half, op), [])
             outgoing.sort(key=lambda copy: trace.transfer_ms[half, copy[0], copy[1], START])
             for tensor, device, receiver in outgoing:
@@ -87,7 +87,7 @@ def simulate(problem: Problem, devices: Mapping[str, str]) -> "pd.DataFrame":
                 arriving.setdefault((half, receiver), []).append(sent)
 
     table = pd.DataFrame(rows, columns=["op", "activity", "device", "target", "start_ms", "end_ms"])
-    critical, candidates = np.zeros(len(rows), bool), list(range(len(rows)))
+    critical, candidates = np.zeros(len(rows), bool), tuple(range(len(rows)))
     while candidates:
         row = max(candidates, key=lambda index: (rows[index][-1], index))
         critical[row], candidates = True, causes[row]

@@ -109,6 +109,18 @@ def test_memory_holds_weights_live_outputs_saved_values_and_copies():
         placement.evaluate(chain(1, 7), together)
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_a_placement_is_refused_exactly_when_its_peak_does_not_fit(random_problem, training):
+    for seed in range(10):
+        ample = random_problem(seed, training=training)
+        devices = placement.search(ample, "random", evaluations=1, seed=seed).devices
+        peak = max(placement.peak_memory(ample, devices).values())
+        fitting, short = (random_problem(seed, training=training, memory_bytes=peak + n) for n in (0, -1))
+        assert placement.evaluate(fitting, devices) == placement.evaluate(ample, devices)
+        with pytest.raises(DoesNotFit, match="is 1 short"):
+            placement.evaluate(short, devices)
+
+
 def test_a_view_keeps_its_base_alive():
     ops = Op("base", 1, 0, 0, 100), Op("view", 0), Op("other", 1, 0, 0, 50), Op("use", 1, 0, 0, 1)
     edges = Edge("base", "view", 100), Edge("view", "use", 100), Edge("other", "use", 50)
