@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -43,28 +44,31 @@ def percent(share: float) -> str:
 
 
 def headline(profile: Profile) -> str:
-    count, on_gpu = len(profile.logs), profile.ranks[profile.ranks.gpu_utilisation.notna()]
-    utilisation = on_gpu.gpu_busy_s.mean() / on_gpu.wall_s.mean()
+    count, ranks = len(profile.logs), profile.ranks
     parts = [f"{count} rank{'s' * (count > 1)}"]
-    parts += [f"GPU utilisation {utilisation:.1%}" if pd.notna(utilisation) else "no GPU work recorded"]
+    if (on_gpu := ranks.gpu_utilisation.notna()).any():
+        parts += [f"GPU utilisation {ranks.gpu_busy_s[on_gpu].sum() / ranks.wall_s[on_gpu].sum():.1%}"]
+    else:
+        parts += ["no GPU work recorded"]
     parts += [f"load imbalance {profile.imbalance:.1%}"] if count > 1 else []
     return "; ".join(parts)
 
 
 def totals(profile: Profile) -> list[tuple[str, ...]]:
     """Label, mean, min, max and share of the wall clock, for the totals that are not zero."""
-    ranks, wall_s = profile.ranks, profile.ranks.wall_s.mean() or float("nan")
+    columns = dict(zip(profile.ranks.columns, profile.ranks.to_numpy().T, strict=True))
+    wall_s = columns["wall_s"].mean() or float("nan")
     return [
         (label, *map(duration, (times.mean(), times.min(), times.max())), percent(times.mean() / wall_s))
         for column, label in TOTALS.items()
-        if (times := ranks[column]).any() or column == "wall_s"
+        if (times := columns[column]).any() or column == "wall_s"
     ]
 
 
 def findings(profile: Profile) -> list[tuple[str, str]]:
     """Each piece of advice, as what was found and what to do."""
     found = []
-    for row in profile.advice().itertuples():
+    for row in _rows(profile.advice()):
         place = [
             f"rank {row.rank}" * (len(profile.logs) > 1),
             row.region and f"region {row.region}",
@@ -92,7 +96,7 @@ def banner(profile: Profile, rows: int, advice: bool) -> str:
         layout = "{:<7}{:<40.39}{:>11}{:>11}{:>9}{:>11}" + "{:>11}" * (len(profile.logs) > 1)
         lines += ["", layout.format("kind", "name", "count", "total", "of wall", "bytes", "imbalance")]
         # Overflow is never cut off the list.
-        for row in summary[(summary.index < rows) | (summary.name == OVERFLOW)].itertuples():
+        for row in _rows(summary, (summary.index < rows) | (summary.name.to_numpy() == OVERFLOW)):
             figures = (
                 duration(row.total_s),
                 percent(row.wall_share),
@@ -116,6 +120,11 @@ def changes(comparison: pd.DataFrame, rows: int = 25) -> str:
     for kind, name, *times_s in comparison.head(rows).itertuples(index=False):
         lines.append(layout.format(kind, name, *map(duration, times_s)))
     return _printable(lines)
+
+
+def _rows(table: pd.DataFrame, chosen: Any = slice(None)) -> list[Any]:
+    """As `table[chosen].itertuples()`, which takes longer to set up than a short run takes to watch."""
+    return [SimpleNamespace(**dict(zip(table.columns, row, strict=True))) for row in table.to_numpy()[chosen]]
 
 
 def _printable(lines: list[str]) -> str:

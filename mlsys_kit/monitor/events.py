@@ -99,7 +99,7 @@ def in_order(events: np.ndarray) -> np.ndarray:
 
 def writable(text: str) -> str:
     """A file's name may hold bytes that are not UTF-8, and one such would keep the log from being written."""
-    return text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 class Names(dict[str, int]):

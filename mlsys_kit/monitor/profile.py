@@ -78,23 +78,20 @@ class Profile:
         """Each call over all ranks, longest first. `imbalance` is the top rank over the mean, less 1."""
         import pandas as pd
 
-        sums: dict[tuple[str, str], tuple[int, ...]] = {}
-        for log in self.logs:
-            own_ns: dict[tuple[str, str], int] = {}
-            for row in log.table:
-                call = row.kind, row.name
-                own_ns[call] = own_ns.get(call, 0) + row.total_ns
-                count, size, total, top = sums.get(call, (0, 0, 0, 0))
-                top = max(top, own_ns[call])
-                sums[call] = count + row.count, size + row.size_bytes, total + row.total_ns, top
-        calls = sorted(sums, key=lambda call: -sums[call][2])
-        kinds, names = np.array(calls, object).reshape(-1, 2).T
-        counts, sizes, totals_ns, tops_ns = (
-            np.array([sums[call] for call in calls], np.int64).reshape(-1, 4).T
-        )
+        rows = [row for log in self.logs for row in log.table]
+        numbers: dict[tuple[str, str], int] = {}
+        call = np.array([numbers.setdefault((row.kind, row.name), len(numbers)) for row in rows], int)
+        rank = np.repeat(np.arange(len(self.logs)), [len(log.table) for log in self.logs])
+        counts, sizes, times_ns = (_column(rows, name) for name in ("count", "size_bytes", "total_ns"))
+        pairs, pair = np.unique(rank * len(numbers) + call, return_inverse=True)  # a rank's own calls
+        tops_ns = np.zeros(len(numbers), np.int64)
+        np.maximum.at(tops_ns, pairs % max(len(numbers), 1), _sums(pair, times_ns))
+        order = np.argsort(-_sums(call, times_ns), kind="stable")
+        counts, sizes, totals_ns = (_sums(call, values)[order] for values in (counts, sizes, times_ns))
+        kinds, names = np.array(list(numbers), object).reshape(-1, 2)[order].T
         wall_ns = sum(log.totals.wall_ns for log in self.logs) or np.nan
         figures = {"count": counts, "size_bytes": sizes, "total_s": totals_ns / 1e9}
-        imbalance = tops_ns / np.where(totals_ns, totals_ns, np.nan) * len(self.logs) - 1
+        imbalance = tops_ns[order] / np.where(totals_ns, totals_ns, np.nan) * len(self.logs) - 1
         shares = {"wall_share": totals_ns / wall_ns, "imbalance": imbalance}
         return pd.DataFrame({"kind": kinds, "name": names, **figures, **shares})
 
@@ -111,11 +108,15 @@ class Profile:
 
     def matrix_of_blocks(self, block: int) -> pd.DataFrame:
         """`matrix` with each `block` neighbouring ranks together, for jobs whose square is too large."""
+        import pandas as pd
+
         sends = self.calls[(self.calls.kind == "send") & (self.calls.partner != NONE)]
-        everyone = sorted({rank // block * block for rank in (*self.ranks.index, *sends.partner)})
-        pairs = [sends[end] // block * block for end in ("rank", "partner")]
-        matrix = sends.groupby(pairs).size_bytes.sum().unstack(fill_value=0)
-        return matrix.reindex(index=everyone, columns=everyone, fill_value=0).astype(np.int64)
+        everyone = np.unique(np.concatenate([self.ranks.index, sends.partner]) // block * block)
+        cells = tuple(np.searchsorted(everyone, sends[end] // block * block) for end in ("rank", "partner"))
+        matrix = np.zeros((len(everyone), len(everyone)), np.int64)
+        np.add.at(matrix, cells, sends.size_bytes.to_numpy())
+        axes = pd.Index(everyone, name="rank"), pd.Index(everyone, name="partner")
+        return pd.DataFrame(matrix, *axes, copy=False)
 
     @cached_property
     def timeline(self) -> pd.DataFrame:
@@ -152,9 +153,8 @@ class Profile:
                 about.setdefault(note, []).append(log.rank)
         notes = [f"{_ranks_in_words(ranks)}. {note}" for note, ranks in about.items()]
         losses = {**_LOSSES, "overflowed": f"events found the table full, and are in its {OVERFLOW} rows"}
-        counts = self.ranks[list(losses)].sum()
-        notes += [f"{counts[name]:,} {words}." for name, words in losses.items() if counts[name]]
-        return notes
+        counts = {words: self.ranks[name].to_numpy().sum() for name, words in losses.items()}
+        return notes + [f"{count:,} {words}." for words, count in counts.items() if count]
 
     def advice(self) -> pd.DataFrame:
         """Faults, with the one whose fix could save most first. Empty for a clean run."""
@@ -226,9 +226,20 @@ def _columns(rows: list, layout: type[msgspec.Struct]) -> dict[str, np.ndarray]:
     """Whole nanoseconds add up exactly, and seconds are what people read."""
     columns: dict[str, np.ndarray] = {}
     for name, kind in layout.__annotations__.items():
-        values = np.fromiter(map(attrgetter(name), rows), object if kind is str else np.int64, len(rows))
+        values = _column(rows, name, object if kind is str else np.int64)
         columns.update({f"{name[:-3]}_s": values / 1e9} if name.endswith("_ns") else {name: values})
     return columns
+
+
+def _column(rows: list, name: str, dtype: type = np.int64) -> np.ndarray:
+    return np.fromiter(map(attrgetter(name), rows), dtype, len(rows))
+
+
+def _sums(group: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """As `np.bincount(group, values)`, but in whole numbers."""
+    sums = np.zeros(group.max(initial=-1) + 1, np.int64)
+    np.add.at(sums, group, values)
+    return sums
 
 
 def _ranks_in_words(ranks: list[int]) -> str:
