@@ -22,7 +22,7 @@ _INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?([\w.:]*)(.*);", re.DOTALL)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,\s][^,]*")
 _VARIABLE = re.compile(r"((?:\.[\w:]+\s*(?:\d+\s+)?)+)([\w$%]+)\s*((?:\[\d*\])*)\s*(?:=(.*))?", re.DOTALL)
 _GLOBAL = re.compile(
-    r"^\s*((?:\.(?:visible|weak|extern)\s+)*\.(?:global|const|shared)\s[^;]*);", re.MULTILINE
+    r"^[ \t]*((?:\.(?:visible|weak|extern)\s+)*\.(?:global|const|shared)\s[^;]*);", re.MULTILINE
 )
 
 

@@ -15,7 +15,9 @@ from mlsys_kit.monitor.traces import Record, Trace
 PIECE_BYTES = 1 << 19  # what is parsed at once, and so stays in the processor's cache
 MAX_HELD_BYTES = 2 << 30  # of a log, or of what a trace has besides its records
 _UNSTATED = "Its trace states no rank, so it was numbered by the order of file names."
-_RECORDS_BEGIN = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[')
+# As one pattern these would have no fixed start, and a search would take many times as long.
+_BARE_LIST, _RECORDS_BEGIN = re.compile(rb"\s*\["), re.compile(rb'"traceEvents"\s*:\s*\[')
+_BYTE = r"(?<=byte )\d+"  # in a message of the parser's
 _BETWEEN_RECORDS = re.compile(rb'\}\s*(,)\s*\{\s*"')
 
 
@@ -128,8 +130,9 @@ def _parse(file: Path, trace: Trace) -> _Document:
         if len(held) > max(retry_bytes, PIECE_BYTES // 2):
             taken = _take_records(held, trace)
             taken_bytes, retry_bytes = taken_bytes + taken, 0 if taken else 2 * len(held)
+    text = held.decode("utf-8-sig", errors="replace")  # a kernel's name may hold any byte
     try:
-        document = _decode(held.decode("utf-8-sig", errors="replace"))  # a kernel's name may hold any byte
+        document = _decode(text)
     except msgspec.ValidationError as error:
         if b'"ph"' not in held and FORMAT.encode() not in held:
             return _Document()
@@ -137,8 +140,10 @@ def _parse(file: Path, trace: Trace) -> _Document:
     except msgspec.DecodeError as error:
         if "truncated" in str(error):
             raise ValueError(f"it is cut off at byte {taken_bytes + len(held):,}") from None
-        cause = _moved(r"(?<=byte )\d+", taken_bytes, error)
-        raise ValueError(f"it is not JSON in UTF-8 ({cause})") from None
+        cause = _moved(_BYTE, taken_bytes, error)
+        at = int(found[0]) if (found := re.search(_BYTE, str(error))) else 0
+        near = text.encode()[max(at - 20, 0) : at + 20].decode(errors="ignore")
+        raise ValueError(f"it is not JSON in UTF-8 ({cause}), near {near!r}") from None
     if isinstance(document, list):  # the oldest traces are a bare list
         return _Document(trace_events=document if any(record.ph for record in document) else None)
     return document
@@ -149,7 +154,7 @@ def _take_records(held: bytearray, trace: Trace) -> int:
 
     The cut is a guess, which the parser checks: text that ends inside a name or a record is no list.
     """
-    begin = _RECORDS_BEGIN.search(held)
+    begin = _BARE_LIST.match(held) or _RECORDS_BEGIN.search(held)
     cut = begin and _BETWEEN_RECORDS.search(held, max(begin.end(), len(held) - PIECE_BYTES // 32))
     if not begin or not cut:
         return 0

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import os
 import re
 import zlib
@@ -19,6 +20,7 @@ from mlsys_kit.placement.tables import MAX_DEVICES
 
 MAX_FILE_BYTES = 256 * 2**20
 _OURS: dict[str, type] = {f"mlsys_kit.placement.{kind.__name__}": kind for kind in (Problem, Placement)}
+_DAMAGED = (ValueError, msgspec.ValidationError, RecursionError, EOFError, gzip.BadGzipFile, zlib.error)
 _PROFILE_NODE = re.compile(
     r"(\S+) -- (\w*).* -- forward_compute_time=(\S+), backward_compute_time=(\S+), "
     r"activation_size=\[?([^],]+)\]?, parameter_size=(\S+)(?: -- stage_id=\d+)?"
@@ -61,37 +63,32 @@ def _read(path: str | os.PathLike[str]) -> "Problem | Placement | _Split":
         if len(content) > MAX_FILE_BYTES:
             raise ValueError(f"It is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
         text = content.decode(json.detect_encoding(content))
+        if not text.strip():
+            raise ValueError("It is empty, so there are no ops to place.")
         if not text.lstrip().startswith(("{", "[")):
             return _pipedream(text, Path(path).name)
         match data := json.loads(text):
-            case {"format": str(name), "version": version} if name in _OURS:
-                if version != FORMAT_VERSION:
-                    raise ValueError(
-                        f"It has format version {version!r}; this release reads {FORMAT_VERSION}."
-                    )
-                found: Problem | Placement = msgspec.convert({**data, "stopwatch": None}, _OURS[name])
-                if isinstance(found, Problem) and found.origin.startswith("measured: "):  # but not now
-                    return replace(
-                        found,
-                        origin=recorded(
-                            found.origin.removeprefix("measured: "), data.get("saved", "undated")
-                        ),
-                    )
-                return found
+            case {"format": str(name), "version": _} if name in _OURS:
+                return _ours(data)
             case {"nodes": _}:
                 return msgspec.convert(data, _Workload, strict=False).problem(Path(path).name)
             case {"fpgas": _}:
-                return msgspec.convert(data, _Split)
+                return msgspec.convert(data, _Split, strict=False)
         raise ValueError("It is JSON, but not in our format or in dnn-partitioning's.")
-    except (
-        ValueError,
-        msgspec.ValidationError,
-        RecursionError,
-        EOFError,
-        gzip.BadGzipFile,
-        zlib.error,
-    ) as error:
+    except _DAMAGED as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
+
+
+def _ours(data: dict[str, Any]) -> Problem | Placement:
+    if data["version"] != FORMAT_VERSION:
+        raise ValueError(f"It has format version {data['version']!r}; this release reads {FORMAT_VERSION}.")
+    if data.get("cost_ms", 0) is None:  # a placement made by hand has no cost, and JSON has no NaN
+        data["cost_ms"] = math.nan
+    found: Problem | Placement = msgspec.convert({**data, "stopwatch": None}, _OURS[data["format"]])
+    if isinstance(found, Problem) and found.origin.startswith("measured: "):  # but not now
+        hardware = found.origin.removeprefix("measured: ")
+        return replace(found, origin=recorded(hardware, data.get("saved", "undated")))
+    return found
 
 
 class _Node(msgspec.Struct, rename="camel"):

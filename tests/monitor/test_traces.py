@@ -168,6 +168,7 @@ def test_damage_is_refused_with_its_position(tmp_path, long_trace):
     [
         ("t.json", b"", "cut off at byte 0"),
         ("t.json", b"name,time\n", "not JSON"),
+        ("t.json", b'{"traceEvents": [{"args": {"blocks per SM": inf}}]}', "byte 44.*per SM.: inf"),
         ("t.json", b'{"lr": 1}', "neither a monitor log nor"),
         ("t.json", "{}".encode("utf-16"), "UTF-16"),
         ("t.json.gz", b"\x1f\x8b" + b"no gzip header", "gzip data"),

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from mlsys_kit import placement
 
@@ -23,6 +24,12 @@ def test_round_trip(random_problem, tmp_path, name):
     for value in (replace(problem, expert=best.devices), best):
         value.save(tmp_path / name)
         assert placement.load(tmp_path / name) == value
+
+
+def test_a_placement_with_no_cost_comes_back(tmp_path):
+    placed = placement.apply(torch.nn.Linear(2, 2), {"linear": "cpu:0"})
+    placed.placement.save(tmp_path / "by hand.json")
+    assert placement.load(tmp_path / "by hand.json").devices == {"linear": "cpu:0"}
 
 
 def test_files_of_format_1_still_open():
