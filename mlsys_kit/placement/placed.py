@@ -38,13 +38,13 @@ class Placed(nn.Module):
     unplaced: Any  # the model
     placement: Placement
     _runs: dict[Any, tuple["Run", Callable[[list[Any]], list[Tensor]]]]
-    _recent: list[Settings]  # two, since a script may switch between two modes at every step
+    _recent: tuple[Settings, ...] = ()  # two, since a script may switch between two modes at every step
 
     def __init__(self, model: nn.Module, placement: Placement) -> None:
         super().__init__()
         private.share_members(self, model)
         # The model is not a child, or its name would enter every key of the state dict.
-        vars(self).update(unplaced=model, training=model.training, placement=placement, _runs={}, _recent=[])
+        vars(self).update(unplaced=model, training=model.training, placement=placement, _runs={})
         team = self._team()
         state = [
             *model.named_parameters(remove_duplicate=False),
@@ -84,7 +84,7 @@ class Placed(nn.Module):
         return self.unplaced.load_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_runs": {}, "_recent": []}  # threads cannot be copied
+        return {**vars(self), "_runs": {}, "_recent": ()}  # threads cannot be copied
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "unplaced" not in vars(self):
@@ -120,7 +120,7 @@ class Placed(nn.Module):
                 return settings
         refuse_lazy(self.unplaced)
         latest = self._recent[:1]
-        self._recent = [Settings(self.unplaced, *latest), *latest]
+        self._recent = Settings(self.unplaced, *latest), *latest
         return self._recent[0]
 
     def _team(self) -> dict[str, Worker]:

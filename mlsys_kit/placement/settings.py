@@ -73,9 +73,8 @@ class Settings:
 
     def still_hold(self) -> bool:
         """True if nothing was touched. This runs on every call, so all its loops are in C."""
-        return self._facts() == self._facts_then and all(
-            map(operator.is_, self._objects(), self._objects_then)
-        )
+        same_objects = map(operator.is_, self._objects(), self._objects_then)
+        return self._facts() == self._facts_then and all(same_objects)
 
     def _objects(self) -> Iterable[Any]:
         return itertools.chain(*self._views, map(operator.call, self._readers))
