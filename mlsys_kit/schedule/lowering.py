@@ -33,7 +33,7 @@ class Step:
     @functools.cached_property
     def functions(self) -> list[cpu.Function | gpu.Function]:
         (main, *others), _ = rewrites.split_reduction(self.nest, self.schedule.split)
-        write = gpu.generate if self.device.is_gpu else functools.partial(cpu.generate, recovers=True)
+        write = gpu.generate if self.device.is_gpu else cpu.generate
         functions = [write(main, self.schedule, self.name)]
         for number, nest in enumerate(others, 1):
             unsplit = next(s for s in ranking.ranked(nest, self.device) if s.split == 1)

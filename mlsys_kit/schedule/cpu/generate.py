@@ -46,9 +46,13 @@ class Function:
     def source(self) -> str:
         return "\n".join([self.definitions, *sorted(self.declarations)])
 
+    @property
+    def failures(self) -> str:
+        """The name of a global. A call that gets no scratch memory adds 1 to it, and returns early."""
+        return _failures(self.name)
+
     def build(self, _device: Device) -> Callable[..., None]:
-        """For a function that was generated with `recovers`."""
-        counter = _failures(self.name)
+        counter = self.failures
         library = llvm.load_object(llvm.compile_object(self.source), [self.name, counter], threads.symbols())
         failures = ctypes.c_int64.from_address(library[counter])
         native = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(self.parameters))(library[self.name])
@@ -66,8 +70,7 @@ def _failures(name: str) -> str:
     return f"{name}.failed_allocations"
 
 
-def generate(nest: Nest, schedule: Schedule, name: str, recovers: bool = False) -> Function:
-    """Without scratch memory the function aborts. One that `recovers` counts the failure and returns."""
+def generate(nest: Nest, schedule: Schedule, name: str) -> Function:
     count, entry = len(nest.tensors), Builder()
     forms = {"blocks": _Blocks(nest, schedule)}
     work = f"@{name}.blocks"
@@ -91,9 +94,8 @@ def generate(nest: Nest, schedule: Schedule, name: str, recovers: bool = False) 
         *entry.lines,
         "  ret void\n}\n",
     ]
-    counter = f"@{_failures(name)}" if recovers else None
-    if counter:
-        lines.append(f"{counter} = global i64 0\n")
+    counter = f"@{_failures(name)}"
+    lines.append(f"{counter} = global i64 0\n")
     for form, blocks in forms.items():
         blocks.emit(counter)
         lines += [
@@ -135,7 +137,7 @@ class _Blocks:
         self.origin: dict[str, Int] = {}  # the block's corner
         self.skipped: dict[str, Int] = {}  # how far it moved back from the edge
 
-    def emit(self, failures: str | None) -> None:
+    def emit(self, failures: str) -> None:
         build, nest = self.builder, self.nest
         for place, name in enumerate(nest.tensors):
             self.bases[name] = build.emit(f"load ptr, ptr {build.offset('ptr', '%tensors', place)}")
@@ -160,7 +162,7 @@ class _Blocks:
         if memory:
             build.call("void", "free", ("ptr", memory))
 
-    def _allocate(self, failures: str | None) -> str:
+    def _allocate(self, failures: str) -> str:
         """From the heap, since a thread's stack may be as small as 512 KiB."""
         build, itemsize = self.builder, self.nest.output.dtype.itemsize
         sizes = [
@@ -168,10 +170,7 @@ class _Blocks:
         ]
         memory = build.call("ptr", "malloc", ("i64", sum(sizes) + _ALIGNMENT_BYTES))
         with build.returning_if(build.emit(f"icmp eq ptr {memory}, null")):
-            if failures:
-                build.emit(f"atomicrmw add ptr {failures}, i64 1 monotonic")
-            else:
-                build.call("void", "abort")
+            build.emit(f"atomicrmw add ptr {failures}, i64 1 monotonic")
         past = build.offset("i8", memory, _ALIGNMENT_BYTES - 1)
         aligned = build.call("ptr", "llvm.ptrmask.p0.i64", ("ptr", past), ("i64", -_ALIGNMENT_BYTES))
         for name, start in zip(self.scratch_sizes, itertools.accumulate([0, *sizes]), strict=False):

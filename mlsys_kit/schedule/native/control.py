@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from mlsys_kit.schedule.cpu.builder import Builder, Int
+from mlsys_kit.schedule.cpu.generate import Function
 from mlsys_kit.schedule.native import costs, ir, memory, points
 from mlsys_kit.schedule.native.ir import Block, Buffer
 from mlsys_kit.schedule.native.loops import Loops
@@ -89,15 +90,23 @@ class Control(Builder):
         target = reduction.target
         in_place = any(view.buffer is target.buffer for view in memory.reads(reduction))
         if found := self.statements.call(reduction, in_place):
-            point = points.Point(self, self._place, {})
-            return self.do(
-                f"call void @{found[0].name}({', '.join(f'ptr {point.start(v)}' for v in found[1])})"
-            )
+            return self._call(*found)
         spare = Buffer(target.dtype, target.buffer.size)
         self._starts[spare] = aligned(self._arena_bytes, spare.size_bytes)
         self._arena_bytes = self._starts[spare] + spare.size_bytes
         copy = ir.Assign(target.buffer.view([spare.size]), spare.view([spare.size]))
         self._emit_block([replace(reduction, target=replace(target, buffer=spare)), ir.Fused([copy])])
+
+    def _call(self, function: Function, views: list[ir.View]) -> None:
+        point = points.Point(self, self._place, {})
+        call = f"call void @{function.name}({', '.join(f'ptr {point.start(view)}' for view in views)})"
+        if not any("@malloc" in declaration for declaration in function.declarations):
+            return self.do(call)
+        before = self._get(f"@{function.failures}")
+        self.do(call)
+        self._stop(
+            self.emit(f"icmp eq i64 {before}, {self._get(f'@{function.failures}')}"), _OUT_OF_MEMORY, "0"
+        )
 
     def _branch(self, branch: ir.Branch) -> None:
         true, false, after = self._labels("true", "false", "merge")
