@@ -38,9 +38,8 @@ def test_imports_go_down_only():
 
 
 def test_techniques_load_no_plotting_or_widgets_and_start_no_cuda():
-    present = [name for name in TECHNIQUES if (PACKAGE / name).is_dir()]
     program = (
-        f"import sys, torch; from mlsys_kit import {', '.join(present)};"
+        f"import sys, torch; from mlsys_kit import {', '.join(TECHNIQUES)};"
         "heavy = {'matplotlib', 'ipywidgets', 'pygraphviz'} & set(sys.modules);"
         "print(sorted(heavy), torch.cuda.is_initialized())"
     )

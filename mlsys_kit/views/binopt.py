@@ -101,7 +101,7 @@ def swap(table: pd.DataFrame) -> figures.Chart:
         label = f"{method}: median {rows['time_us'].median():,.0f} us"
         panel.plot(rows["launch"], rows["time_us"], ".", color=_METHOD_COLOURS[str(method)], label=label)
     panel.set(xlabel="launch", ylabel="time (us)", ylim=(0, 1.5 * table["time_us"].quantile(0.9)))
-    panel.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    figures.legend(panel)
     return figure
 
 
@@ -143,5 +143,5 @@ def break_even(table: pd.DataFrame) -> figures.Chart:
         panel.plot([0, end], [-row["ready_ms"], end * row["saved_us"] / 1e3 - row["ready_ms"]], label=label)
     panel.axhline(0, color="#555555", linewidth=0.8)
     panel.set(xlabel="launches", ylabel="net gain (ms)")
-    panel.legend(frameon=False, fontsize=9, loc="lower right")
+    figures.legend(panel, "lower right")
     return figure

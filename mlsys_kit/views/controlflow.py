@@ -1,4 +1,4 @@
-"""Charts of paper 1's experiments. Each has the name of the experiment whose table it draws."""
+"""Charts of labs 1 and 1b. One that draws an experiment's table has that experiment's name."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 from mlsys_kit.controlflow.tokens import Firing
 from mlsys_kit.hardware import origin
-from mlsys_kit.views.figures import COLOURS, GREY, ORIGIN_COLOURS, Chart, bars, chart, lines, title
+from mlsys_kit.views.figures import COLOURS, GREY, ORIGIN_COLOURS, Chart, bars, chart, legend, lines, title
 
 _HEADINGS = {
     "measured": "Here",
@@ -85,7 +85,7 @@ def swapping(table: pd.DataFrame) -> Chart:
         panel.text(
             0.94, 0.06, "too long without\nswapping", transform=panel.transAxes, ha="right", fontsize=9
         )
-        panel.legend(frameon=False, fontsize=9, loc="lower left")
+        legend(panel, "lower left")
     return figure
 
 
@@ -121,7 +121,7 @@ def layer_per_device(table: pd.DataFrame) -> Chart:
     panel.plot([1, 8], [1, 8], ":", color=GREY, label="ideal")
     for kind, rows in table.groupby(table["origin"].str.partition(":")[0], sort=False):
         lines(panel, rows, "devices", "speedup", label=kind, color=ORIGIN_COLOURS[str(kind)], markersize=6)
-    panel.legend(frameon=False, fontsize=9)
+    legend(panel, "best")
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     title(panel, "An 8-layer LSTM, its layers dealt to the devices")
     return figure

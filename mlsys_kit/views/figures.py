@@ -48,6 +48,13 @@ def title(panel: Axes, text: str) -> None:
     panel.set_title(text, loc="left", fontsize=11, pad=6 + 11 * labels, y=1, parse_math=False)
 
 
+def legend(panel: Axes, place: str = "beside", **options: Any) -> None:
+    """To the right of the panel, or at one of matplotlib's places inside it. Labels show as written."""
+    where: dict = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if place == "beside" else {"loc": place}
+    for text in panel.legend(frameon=False, **{"fontsize": 9, **where, **options}).get_texts():
+        text.set_parse_math(False)
+
+
 def lines(panel: Axes, table: pd.DataFrame, x: str, y: str, by: str | None = None, **style: Any) -> None:
     """One line for each value of the column `by`. Axes are labelled with the columns' names."""
     for name, rows in table.groupby(by, sort=False) if by else [(None, table)]:
@@ -55,7 +62,7 @@ def lines(panel: Axes, table: pd.DataFrame, x: str, y: str, by: str | None = Non
     panel.set(xlabel=_words(x), ylabel=_words(y))
     panel.grid(color="#EEEEEE")
     if by:
-        panel.legend(frameon=False, fontsize=9)
+        legend(panel, "best")
 
 
 def bars(panel: Axes, table: pd.DataFrame, name: str, value: str, by: str | None = None) -> None:
@@ -73,7 +80,7 @@ def bars(panel: Axes, table: pd.DataFrame, name: str, value: str, by: str | None
     panel.set(xlabel=_words(value), ylim=(len(names) - 0.5, -0.5))
     panel.margins(x=0.12)
     if by:
-        panel.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+        legend(panel)
 
 
 def _label(panel: Axes, origins: list[str]) -> None:

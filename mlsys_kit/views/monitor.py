@@ -7,7 +7,7 @@ from matplotlib.collections import PolyCollection
 
 from mlsys_kit.monitor import Profile
 from mlsys_kit.monitor.events import NONE
-from mlsys_kit.views.figures import COLOURS, GREY, Chart, bars, chart, title
+from mlsys_kit.views.figures import COLOURS, GREY, Chart, bars, chart, legend, title
 
 BLUE, ORANGE, GREEN, RED, PINK, SKY, _, DARK = COLOURS
 # What each kind is called in the legend, and its colour. Later ones are drawn over earlier ones.
@@ -43,18 +43,18 @@ def timeline(profile: Profile, zoom: float = 1.0, position: float = 0.0) -> Char
     height_in = 1.45 + 0.32 * len(labels)
     figure, (panel,) = chart(profile.origin, width_in=8.5, height_in=height_in, fast=True)
     figure.subplots_adjust(left=0.15, bottom=0.85 / height_in, top=1 - 0.45 / height_in)
-    legend = {}
+    keys = {}
     by_kind = dict(list(events.groupby("kind")))
     for kind, (label, colour) in _STYLES.items():
         if kind in by_kind:
-            legend[label] = _boxes(panel, by_kind[kind], left_s, width_s, colour)
+            keys[label] = _boxes(panel, by_kind[kind], left_s, width_s, colour)
     panel.set(
         xlim=(left_s * 1e3, (left_s + width_s) * 1e3), ylim=(len(labels) - 0.5, -0.5), xlabel="time (ms)"
     )
     panel.set_yticks(range(len(labels)), labels)
     panel.ticklabel_format(axis="x", useOffset=False)
     figure.legend(
-        legend.values(), legend, loc="lower center", ncols=8, frameon=False, fontsize=8, borderaxespad=0
+        keys.values(), keys, loc="lower center", ncols=8, frameon=False, fontsize=8, borderaxespad=0
     )
     title(panel, "Timeline" if len(lanes) <= MAX_LANES else f"Timeline: {MAX_LANES} of {len(lanes)} lanes")
     return figure
@@ -106,7 +106,7 @@ def balance(profile: Profile) -> Chart:
     panel.barh(names, ranks.work_s * 1e3, label="work")
     panel.barh(names, ranks.comm_wait_s * 1e3, left=ranks.work_s * 1e3, label="waiting for other ranks")
     panel.set(xlabel="time (ms)", ylim=(len(ranks) - 0.5, -0.5))
-    panel.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    legend(panel)
     title(panel, f"Load imbalance: {profile.imbalance:.0%}")
     return figure
 
@@ -153,6 +153,6 @@ def overhead(table: pd.DataFrame) -> Chart:
             times_ms.clip(upper=high_ms), 25, range=(low_ms, high_ms), color=colour, label=label, **style
         )
     panel.set(xlabel="run time (ms); the last bin holds all longer runs", ylabel="runs")
-    panel.legend(frameon=False, fontsize=9)
+    legend(panel, "best")
     title(panel, "Molecular dynamics, with and without monitoring")
     return figure

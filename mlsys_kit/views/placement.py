@@ -14,7 +14,7 @@ from mlsys_kit import placement
 from mlsys_kit.hardware import origin
 from mlsys_kit.placement import Placement, Problem
 from mlsys_kit.views.diagrams import Diagram, literal, new_graph
-from mlsys_kit.views.figures import COLOURS, GREY, Chart, bars, chart, lines, title
+from mlsys_kit.views.figures import COLOURS, GREY, Chart, bars, chart, legend, lines, title
 
 MAX_DRAWN_OPS = 400  # beyond this Graphviz is slow and its picture unreadable
 MAX_LABELLED_OPS = 16
@@ -48,7 +48,7 @@ def timeline(problem: Problem, devices: Mapping[str, str]) -> Chart:
         panel.annotate(row.op, middle, ha="center", va="center", fontsize=9, parse_math=False)
     panel.set_yticks(range(len(names)), names, parse_math=False)
     panel.set(xlim=(0, step_ms or 1), ylim=(len(names) - 0.5, -0.55), xlabel="time (ms)")
-    panel.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    legend(panel)
     title(panel, f"One step takes {step_ms:.4g} ms")
     return figure
 
@@ -108,9 +108,7 @@ def modules(problem: Problem, devices: Mapping[str, str]) -> Chart:
     panel.set_yticks(range(len(rows)), list(rows), parse_math=False)
     panel.set(xlabel="work (ms)", xlim=(0, None), ylim=(len(rows) - 0.4, -0.6))
     keys = [Patch(color=colour, label=name) for name, colour in colours.items()]
-    legend = panel.legend(handles=keys, frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    legend(panel, handles=keys)
     title(panel, "Where each module's ops run")
     return figure
 
@@ -122,7 +120,7 @@ def trials(problem: Problem, found: Placement) -> Chart:
     figure.subplots_adjust(left=0.14)
     bars(panel, table, "method", "cost_ms")
     _mark(panel, max(placement.lower_bounds(problem)), "lower bound", vertical=True)
-    panel.legend(frameon=False, fontsize=9, loc="lower right")
+    legend(panel, "lower right")
     title(panel, f"{found.method} wins")
     return figure
 
@@ -136,7 +134,7 @@ def training(problem: Problem, history: pd.DataFrame, evaluations: int) -> Chart
         _mark(panel, placement.evaluate(problem, problem.expert), "expert")
     panel.set(xlim=(0, evaluations), ylim=(0, None), xlabel="placements tried", ylabel="step (ms)")
     figure.subplots_adjust(right=0.95)
-    panel.legend(frameon=False, fontsize=9, ncols=3, loc="lower left")
+    legend(panel, "lower left", ncols=3)
     title(panel, f"Best so far: {history['best_ms'].min():.4g} ms")
     return figure
 
@@ -167,7 +165,7 @@ def learning(table: pd.DataFrame) -> Chart:
     lines(panel, curves, "evaluations", "best_ms", by="method", marker="")
     _mark(panel, table["expert_ms"].iloc[0], "expert")
     panel.set(xlabel="placements tried", ylabel="best step so far (ms)", ylim=(0, None))
-    panel.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    legend(panel)
     title(panel, "Learning to place NMT")
     return figure
 

@@ -91,7 +91,7 @@ def space_growth(table: pd.DataFrame) -> Chart:
     figure, (panel,) = figures.chart(table["origin"], width_in=9)
     figures.lines(panel, table, "indices", "left", by="constraint")
     panel.set(yscale="log", ylabel="schedules left", xticks=table["indices"].unique())
-    panel.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    figures.legend(panel)
     figures.title(panel, "Each constraint is added to those above it")
     return figure
 
@@ -129,7 +129,7 @@ def predictions(table: pd.DataFrame, top_k: int = 8) -> Chart:
         panel.plot(ends, ends, color="#555555", linewidth=0.8, label="exact")
         _logarithmic(panel, "xy", (1, 2, 3, 5))
         panel.set(xlabel="predicted (ms)", ylabel="measured (ms)")
-    panels[0][0].legend(frameon=False, fontsize=8)
+    figures.legend(panels[0][0], "best", fontsize=8)
     return figure
 
 
@@ -154,7 +154,7 @@ def progress(curves: pd.DataFrame) -> Chart:
         panel.set(
             xlabel="time spent searching (s)", ylabel="best so far (% of the best speed)", ylim=(40, 102)
         )
-    panels[0][0].legend(frameon=False, fontsize=9, loc="lower right")
+    figures.legend(panels[0][0], "lower right")
     return figure
 
 
@@ -167,7 +167,7 @@ def claims(table: pd.DataFrame) -> Chart:
         panel.axvspan(low, high, facecolor="#EEEEEE", edgecolor=GREY, label=f"the paper: {low:g} to {high:g}")
         figures.bars(panel, rows.dropna(subset="operator"), "operator", "speedup", by="series")
         panel.set_xlabel("times faster than the genetic stand-in")
-        panel.legend(frameon=False, fontsize=9, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3)
+        figures.legend(panel, "upper center", bbox_to_anchor=(0.5, -0.2), ncols=3)
         figures.title(panel, f"Reconstruction: the {claim}")
     panels[1].set_yticklabels([])
     return figure
@@ -188,6 +188,6 @@ def roofline(table: pd.DataFrame) -> Chart:
         panel.plot(x, ours, "o", color=colour, label=f"{row['operator']}: {row['speedup']:.1f}x")
     _logarithmic(panel, "xy")
     panel.set(xlabel="multiply-adds for each byte of the tensors", ylabel="multiply-adds (billions a second)")
-    panel.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    figures.legend(panel)
     figures.title(panel, "Generated kernels (filled) and torch's fastest way (hollow)")
     return figure

@@ -22,6 +22,7 @@ import torch
 from mlsys_kit import monitor
 from mlsys_kit.experiments import monitor as experiments
 from mlsys_kit.lab import QUICK
+from mlsys_kit.lab.course.recorded import OnAGpu
 from mlsys_kit.lab.monitor import exercises, explorers
 from mlsys_kit.views import monitor as views
 
@@ -241,11 +242,9 @@ views.application(experiments.by_kernel_and_rank(even))
 even.matrix
 
 # %% [markdown]
-# The same experiments as recorded on a GPU, if this copy has recordings.
+# The same experiments as recorded on a GPU, if this copy has recordings:
 
 # %%
-from mlsys_kit.lab.course.recorded import OnAGpu
-
 OnAGpu("monitor")
 
 # %% [markdown]

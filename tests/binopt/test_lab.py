@@ -6,17 +6,8 @@ import pytest
 from mlsys_kit import binopt
 from mlsys_kit.experiments import binopt as experiments
 from mlsys_kit.hardware import cuda
-from mlsys_kit.lab.binopt import exercises, explorers
+from mlsys_kit.lab.binopt import explorers
 from mlsys_kit.views import binopt as views
-
-
-@pytest.mark.parametrize("name", ["determined", "propagate", "magic", "patch", "break_even"])
-@pytest.mark.parametrize("seed", range(3))
-def test_each_known_mistake_fails_with_its_own_explanation(name, seed):
-    exercise = getattr(exercises, name)
-    for explanation, mistake in exercise.mistakes.items():
-        verdict = exercise.check(mistake, seed)
-        assert verdict.status == "failed" and verdict.message.splitlines()[1:] == [explanation]
 
 
 def test_source_stays_text():

@@ -143,7 +143,8 @@ def test_record_keeps_no_cpu_numbers_as_a_cards_and_loses_nothing(data, card, mo
 
     result = command("record", "monitor.accuracy", "monitor.overhead")
 
-    assert result.exit_code == 1 and result.stdout.count("nothing in it was measured on a card") == 2
+    failures = re.findall(r"FAILED: .*nothing in it was measured on a card", result.output)
+    assert result.exit_code == 1 and len(failures) == 2
     assert list(kept.parent.iterdir()) == [kept] and kept.read_bytes() == SAMPLE.read_bytes()
     assert (data / "monitor").is_dir()  # the job after the failures still ran
 

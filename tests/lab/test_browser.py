@@ -24,8 +24,8 @@ def test_a_student_works_through_lab_1(tmp_path, monkeypatch):
     folder = tmp_path / "my labs"
     with browser.jupyterlab(folder, tmp_path / "home") as (process, server), browser.chromium() as page:
         assert all(ipaddress.ip_address(address).is_loopback for address in browser.listening(process))
-        for token, status in [("", 403), ("?token=wrong", 403)]:
-            assert page.request.get(f"{server['url']}api/contents{token}").status == status
+        for token in ("", "?token=wrong"):
+            assert page.request.get(f"{server['url']}api/contents{token}").status == 403
 
         browser.open_lab(page, server, "01_control_flow")
         browser.command(page, "notebook:run-all-cells")

@@ -21,12 +21,8 @@ for explorer in list(Explorer.alive):
     for control in explorer.controls.values():
         if hasattr(control, "options"):
             control.index = len(control.options) - 1 if control.index == 0 else 0
-        elif isinstance(control.value, bool):
-            control.value = not control.value
-        elif isinstance(control.value, str):
-            control.value += " "
         else:
-            control.value = control.max if control.value == control.min else control.min
+            control.value = not control.value
         pictures.add(explorer.picture.value)
     if explorer.button:
         explorer.refresh()  # a click would swallow exceptions

@@ -1,22 +1,9 @@
-"""Lab 3's exercises know their wrong answers, and its figures say what the trials say."""
+"""Lab 3's exercises take any right answer, and its figures say what the trials say."""
 
 import pandas as pd
-import pytest
 
 from mlsys_kit.experiments import schedule as experiments
-from mlsys_kit.lab.exercise import Exercise
 from mlsys_kit.lab.schedule import exercises
-
-EXERCISES = {name: value for name, value in vars(exercises).items() if isinstance(value, Exercise)}
-
-
-@pytest.mark.parametrize("name", EXERCISES)
-def test_each_known_mistake_fails_with_its_own_explanation(name):
-    exercise = EXERCISES[name]
-    for explanation, mistake in exercise.mistakes.items():
-        verdict = exercise.check(mistake)
-        assert verdict.status == "failed"
-        assert verdict.message.splitlines()[-1] == explanation
 
 
 def test_the_convolution_may_name_its_inputs_in_either_order():

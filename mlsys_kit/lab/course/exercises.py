@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mlsys_kit import controlflow as cf
-from mlsys_kit import schedule
 from mlsys_kit.lab.exercise import Exercise
+from mlsys_kit.lab.schedule.exercises import evaluated
 from mlsys_kit.workloads import stereo
 
 
@@ -92,19 +92,12 @@ next_paths = Exercise(
 )
 
 
-def _evaluated(answer: Callable[[], str], right: Tensor, left: Tensor) -> object:
-    op = schedule.define(answer(), ranges={"r": 3})
-    if set(op.inputs) != {"Right", "Left"}:
-        raise ValueError(f"the inputs are called Right and Left, not {' and '.join(op.inputs)}")
-    return op.reference(*({"Right": right, "Left": left}[name] for name in op.inputs))
-
-
 row_costs = Exercise(
     inputs=lambda rng: (_whole_numbers(rng, 5), _whole_numbers(rng, 7)),
     expected=lambda right, left: torch.cdist(right.unfold(0, 3, 1), left.unfold(0, 3, 1), 1).gather(
         1, torch.arange(3)[:, None] + torch.arange(3)
     ),
-    run=_evaluated,
+    run=lambda answer, right, left: evaluated(answer(), {"r": 3}, Right=right, Left=left),
     hints=[
         "Start with `Costs[x, d] = sum(...)`. An index that is not on the left, here r, is summed over.",
         "The window reads `Right[x + r]`, and the left image d further along.",

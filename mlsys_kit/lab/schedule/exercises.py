@@ -20,11 +20,12 @@ def _signals(rng: random.Random) -> tuple[torch.Tensor, torch.Tensor]:
     )
 
 
-def _evaluate(answer: Callable[[], str], signal: torch.Tensor, weights: torch.Tensor) -> Any:
-    op = schedule.define(answer())
-    if set(op.inputs) != {"I", "W"}:
-        raise ValueError(f"The inputs must be called I and W, not {' and '.join(op.inputs)}.")
-    return op.reference(*({"I": signal, "W": weights}[name] for name in op.inputs))
+def evaluated(text: str, ranges: dict[str, int] | None = None, **inputs: torch.Tensor) -> Any:
+    """What a student's index expression gives, in whichever order it names its inputs."""
+    op = schedule.define(text, ranges=ranges)
+    if set(op.inputs) != set(inputs):
+        raise ValueError(f"The inputs must be called {' and '.join(inputs)}, not {' and '.join(op.inputs)}.")
+    return op.reference(*(inputs[name] for name in op.inputs))
 
 
 convolution = Exercise(
@@ -41,7 +42,7 @@ convolution = Exercise(
         "The relu comes after the sum.": lambda: "O[f, t] = sum(relu(I[c, 2*t + 3*r] * W[f, c, r]))",
         "The relu is missing.": lambda: "O[f, t] = sum(I[c, 2*t + 3*r] * W[f, c, r])",
     },
-    run=_evaluate,
+    run=lambda answer, signal, weights: evaluated(answer(), I=signal, W=weights),
     trials=5,
 )
 
