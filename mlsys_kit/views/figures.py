@@ -4,8 +4,10 @@ import io
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
@@ -81,6 +83,17 @@ def bars(panel: Axes, table: pd.DataFrame, name: str, value: str, by: str | None
     panel.margins(x=0.12)
     if by:
         legend(panel)
+
+
+def boxes(
+    panel: Axes, starts: np.ndarray, ends: np.ndarray, tops: np.ndarray, height: float, **style: Any
+) -> PolyCollection:
+    """The boxes of a timeline. They leave the panel's limits as they are."""
+    x, y = np.stack([starts, ends, ends, starts], axis=1), tops[:, None] + np.array([0, 0, height, height])
+    corners: Any = np.stack([x, y], axis=2)  # one array, or matplotlib converts each box by itself
+    drawn = PolyCollection(corners, edgecolors="white", **style)
+    panel.add_collection(drawn, autolim=False)
+    return drawn
 
 
 def _label(panel: Axes, origins: list[str]) -> None:

@@ -7,7 +7,7 @@ from matplotlib.collections import PolyCollection
 
 from mlsys_kit.monitor import Profile
 from mlsys_kit.monitor.events import NONE
-from mlsys_kit.views.figures import COLOURS, GREY, Chart, bars, chart, legend, title
+from mlsys_kit.views.figures import COLOURS, GREY, Chart, bars, boxes, chart, legend, title
 
 BLUE, ORANGE, GREEN, RED, PINK, SKY, _, DARK = COLOURS
 # What each kind is called in the legend, and its colour. Later ones are drawn over earlier ones.
@@ -25,77 +25,83 @@ MAX_LANES = 12
 PIXELS = 700
 
 
+class Timeline:
+    """A run's events, sorted into lanes once, so that any window on them draws quickly."""
+
+    def __init__(self, profile: Profile) -> None:
+        events = profile.timeline
+        if events.empty:
+            raise ValueError("This run kept no timeline. Ask for one with Monitor(timeline=True).")
+        # A lane for each rank's regions, its host's calls, and each of its streams.
+        part = np.where(events.stream != NONE, events.stream, np.where(events.kind == "region", -2, -1))
+        lane, lanes = pd.factorize(events["rank"].to_numpy() * 2**33 + part + 2, sort=True)
+        self.labels = [_lane_label(*divmod(int(key), 2**33), len(profile.logs)) for key in lanes[:MAX_LANES]]
+        self.heading = "Timeline" + f": {MAX_LANES} of {len(lanes)} lanes" * (len(lanes) > MAX_LANES)
+        self.origin, self.end_ms = profile.origin, 1e3 * events.end_s.max()
+        drawn = events[["kind", "name"]].assign(
+            lane=lane, start_ms=1e3 * events.start_s, end_ms=1e3 * events.end_s
+        )
+        self.by_kind = dict(list(drawn[lane < MAX_LANES].groupby("kind")))
+
+    def window(self, zoom: float = 1.0, position: float = 0.0) -> Chart:
+        """1 / `zoom` of the run. `position` goes from 0, its start, to 1, its end."""
+        width_ms = self.end_ms / zoom
+        left_ms, height_in = position * (self.end_ms - width_ms), 1.45 + 0.32 * len(self.labels)
+        figure, (panel,) = chart(self.origin, width_in=8.5, height_in=height_in, fast=True)
+        figure.subplots_adjust(left=0.15, bottom=0.85 / height_in, top=1 - 0.45 / height_in)
+        keys = {}
+        for kind, (label, colour) in _STYLES.items():
+            if kind in self.by_kind and len(events := _visible(self.by_kind[kind], left_ms, width_ms)):
+                keys[label] = _boxes(panel, events, left_ms, width_ms, colour)
+        panel.set(xlim=(left_ms, left_ms + width_ms), ylim=(len(self.labels) - 0.5, -0.5), xlabel="time (ms)")
+        panel.set_yticks(range(len(self.labels)), self.labels)
+        panel.ticklabel_format(axis="x", useOffset=False)
+        figure.legend(
+            keys.values(), keys, loc="lower center", ncols=8, frameon=False, fontsize=8, borderaxespad=0
+        )
+        title(panel, self.heading)
+        return figure
+
+
 def timeline(profile: Profile, zoom: float = 1.0, position: float = 0.0) -> Chart:
     """1 / `zoom` of the run. `position` goes from 0, its start, to 1, its end."""
-    events = profile.timeline
-    if events.empty:
-        raise ValueError("This run kept no timeline. Ask for one with Monitor(timeline=True).")
-    width_s = events.end_s.max() / zoom
-    left_s = position * (events.end_s.max() - width_s)
-    # A lane for each rank's regions, its host's calls, and each of its streams.
-    part = np.where(events.stream != NONE, events.stream, np.where(events.kind == "region", -2, -1))
-    lanes, lane = np.unique(events["rank"].to_numpy() * 2**33 + part + 2, return_inverse=True)
-    labels = [_lane_label(*divmod(int(key), 2**33), len(profile.logs)) for key in lanes[:MAX_LANES]]
-    events = events.assign(lane=lane)[
-        (lane < MAX_LANES) & (events.end_s > left_s) & (events.start_s < left_s + width_s)
-    ]
-
-    height_in = 1.45 + 0.32 * len(labels)
-    figure, (panel,) = chart(profile.origin, width_in=8.5, height_in=height_in, fast=True)
-    figure.subplots_adjust(left=0.15, bottom=0.85 / height_in, top=1 - 0.45 / height_in)
-    keys = {}
-    by_kind = dict(list(events.groupby("kind")))
-    for kind, (label, colour) in _STYLES.items():
-        if kind in by_kind:
-            keys[label] = _boxes(panel, by_kind[kind], left_s, width_s, colour)
-    panel.set(
-        xlim=(left_s * 1e3, (left_s + width_s) * 1e3), ylim=(len(labels) - 0.5, -0.5), xlabel="time (ms)"
-    )
-    panel.set_yticks(range(len(labels)), labels)
-    panel.ticklabel_format(axis="x", useOffset=False)
-    figure.legend(
-        keys.values(), keys, loc="lower center", ncols=8, frameon=False, fontsize=8, borderaxespad=0
-    )
-    title(panel, "Timeline" if len(lanes) <= MAX_LANES else f"Timeline: {MAX_LANES} of {len(lanes)} lanes")
-    return figure
+    return Timeline(profile).window(zoom, position)
 
 
 def _lane_label(rank: int, part: int, ranks: int) -> str:
     return f"rank {rank} " * (ranks > 1) + ("regions", "host", f"stream {part - 2}")[min(part, 2)]
 
 
-def _boxes(panel: Axes, events: pd.DataFrame, left_s: float, width_s: float, colour: str) -> PolyCollection:
-    """At most one box for each pair of pixels, so that a million events draw as fast as a thousand."""
-    pixels = ((events[["start_s", "end_s"]] - left_s) / width_s).clip(0, 1).mul(PIXELS).round()
-    events = events[~pixels.assign(lane=events.lane).duplicated()].sort_values("start_s")
-    starts_s, ends_s = events.start_s.clip(lower=left_s), events.end_s.clip(upper=left_s + width_s)
-    ends_s = np.maximum(ends_s, starts_s + width_s / PIXELS)
-    x = np.stack([starts_s, ends_s, ends_s, starts_s], axis=1) * 1e3
-    y = events.lane.to_numpy()[:, None] + np.array([-0.4, -0.4, 0.4, 0.4])
-    wide = (ends_s - starts_s).to_numpy() * PIXELS / width_s
-    boxes = PolyCollection(
-        list(np.stack([x, y], axis=2)), facecolors=colour, edgecolors="white", linewidths=0.6 * (wide > 4)
+def _visible(events: pd.DataFrame, left_ms: float, width_ms: float) -> pd.DataFrame:
+    """At most one event of a lane for each pair of pixels, so that a million draw as fast as a thousand."""
+    starts, ends = (
+        (events[end].to_numpy() - left_ms) * (PIXELS / width_ms) for end in ("start_ms", "end_ms")
     )
-    panel.add_collection(boxes, autolim=False)
+    inside = np.flatnonzero((ends > 0) & (starts < PIXELS))
+    place = events.lane.to_numpy()[inside]
+    for pixels in (starts, ends):
+        place = place * (PIXELS + 1) + pixels[inside].clip(0, PIXELS).round().astype(int)
+    return events.iloc[inside[~pd.Index(place).duplicated()]].sort_values("start_ms")
+
+
+def _boxes(panel: Axes, events: pd.DataFrame, left_ms: float, width_ms: float, colour: str) -> PolyCollection:
+    """Each is at least a pixel wide, and a wide one has its name."""
+    lanes, starts_ms = events.lane.to_numpy(), events.start_ms.to_numpy().clip(left_ms)
+    ends_ms = events.end_ms.to_numpy().clip(None, left_ms + width_ms).clip(starts_ms + width_ms / PIXELS)
+    wide = (ends_ms - starts_ms) * PIXELS / width_ms
+    drawn = boxes(panel, starts_ms, ends_ms, lanes - 0.4, 0.8, facecolors=colour, linewidths=0.6 * (wide > 4))
+    if colour == DARK:  # the waits inside a CUDA call are drawn over it, and have their own names
+        return drawn
+    style: dict = {"ha": "center", "va": "center", "fontsize": 7, "parse_math": False}
+    ink = "white" if colour in (BLUE, RED, GREEN) else "black"
     written: list[tuple[int, float, float]] = []
     for index in np.flatnonzero(wide > 45)[::-1][:24]:  # inner ones first
-        lane, name, (left, right) = events.lane.iloc[index], events.name.iloc[index], x[index, :2]
+        lane, left, right = lanes[index], starts_ms[index], ends_ms[index]
         if not any(lane == other and left < end and start < right for other, start, end in written):
             written.append((lane, left, right))
-            ink = "white" if colour in (BLUE, RED, GREEN) else "black"
-            if colour != DARK:  # the waits inside a CUDA call are drawn over it, and have their own names
-                text = name.removeprefix("void ")[: int(wide[index] / 6.5)]
-                panel.text(
-                    (left + right) / 2,
-                    lane,
-                    text,
-                    ha="center",
-                    va="center",
-                    fontsize=7,
-                    color=ink,
-                    parse_math=False,
-                )
-    return boxes
+            name = events.name.iloc[index].removeprefix("void ")
+            panel.text((left + right) / 2, lane, name[: int(wide[index] / 6.5)], color=ink, **style)
+    return drawn
 
 
 def balance(profile: Profile) -> Chart:

@@ -2,50 +2,50 @@
 
 import collections
 from collections.abc import Mapping
-from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
 from matplotlib.patches import Patch
 
 from mlsys_kit import placement
 from mlsys_kit.hardware import origin
 from mlsys_kit.placement import Placement, Problem
 from mlsys_kit.views.diagrams import Diagram, literal, new_graph
-from mlsys_kit.views.figures import COLOURS, GREY, Chart, bars, chart, legend, lines, title
+from mlsys_kit.views.figures import COLOURS, GREY, Chart, bars, boxes, chart, legend, lines, title
 
 MAX_DRAWN_OPS = 400  # beyond this Graphviz is slow and its picture unreadable
 MAX_LABELLED_OPS = 16
 LETTERS_ACROSS = 75  # how many fit in the width of a timeline
 MAX_MODULE_ROWS = 24
-ACTIVITIES = {"forward": "#56B4E9", "backward": "#0072B2", "transfer": GREY}
-CRITICAL = "#D55E00"
+PIXELS = 1200  # across a timeline that is saved for print
+# The colour of each part of a device's lane, and its top and height.
+BANDS = {
+    "forward": (COLOURS[5], -0.3, 0.44),
+    "backward": (COLOURS[0], -0.3, 0.44),
+    "transfer": (GREY, 0.16, 0.14),
+    "critical path": (COLOURS[3], -0.41, 0.09),
+}
 
 
 def timeline(problem: Problem, devices: Mapping[str, str]) -> Chart:
     """One simulated step. A device's lane shows its ops, what it sends, and its part of the critical path."""
     table, names = placement.simulate(problem, devices), problem.cluster.names
-    table = table.assign(lane=table["device"].map(names.index))
+    table = table.assign(lane=table["device"].map({name: lane for lane, name in enumerate(names)}))
     figure, (panel,) = chart(problem.simulated_origin, height_in=1.5 + 0.45 * len(names), fast=True)
     figure.subplots_adjust(left=0.03 + 0.011 * max(map(len, names)), right=0.82)
-    bands = [
-        (activity, ACTIVITIES[activity], rows, *((0.16, 0.3) if activity == "transfer" else (-0.3, 0.14)))
-        for activity, rows in table.groupby("activity", sort=False)
-    ]
-    bands.append(("critical path", CRITICAL, table[table["critical"]], -0.41, -0.32))
-    is_small = len(problem.ops) <= MAX_LABELLED_OPS
-    for label, colour, rows, top, bottom in bands:
-        x = rows[["start_ms", "end_ms", "end_ms", "start_ms"]].to_numpy()
-        y = rows[["lane"]].to_numpy() + np.array([top, top, bottom, bottom])
-        boxes: Any = np.stack([x, y], axis=2)  # one array, or matplotlib converts each box by itself
-        panel.add_collection(PolyCollection(boxes, fc=colour, ec="white", lw=float(is_small), label=label))
-    step_ms = table["end_ms"].max()
-    has_room = table["end_ms"] - table["start_ms"] > step_ms * table["op"].str.len() / LETTERS_ACROSS
-    for row in table[has_room & (table["activity"] == "forward")].itertuples() if is_small else ():
-        middle = (row.start_ms + row.end_ms) / 2, row.lane - 0.07
-        panel.annotate(row.op, middle, ha="center", va="center", fontsize=9, parse_math=False)
+    step_ms, is_small = table["end_ms"].max(), len(problem.ops) <= MAX_LABELLED_OPS
+    parts = {**dict(list(table.groupby("activity", sort=False))), "critical path": table[table["critical"]]}
+    for label, rows in parts.items():
+        colour, top, height = BANDS[label]
+        pixel_ms = (step_ms or 1) / PIXELS
+        starts, ends = (rows[["start_ms", "end_ms"]].to_numpy(float).T / pixel_ms).round() * pixel_ms
+        seen = starts < ends  # so a lane has at most a box for each pixel, however large the graph
+        style: dict = {"facecolors": colour, "linewidths": float(is_small), "label": label}
+        boxes(panel, starts[seen], ends[seen], rows["lane"].to_numpy()[seen] + top, height, **style)
+    for row in table[table["activity"] == "forward"].itertuples() if is_small else ():
+        if row.end_ms - row.start_ms > step_ms * len(row.op) / LETTERS_ACROSS:
+            middle = (row.start_ms + row.end_ms) / 2, row.lane - 0.07
+            panel.annotate(row.op, middle, ha="center", va="center", fontsize=9, parse_math=False)
     panel.set_yticks(range(len(names)), names, parse_math=False)
     panel.set(xlim=(0, step_ms or 1), ylim=(len(names) - 0.5, -0.55), xlabel="time (ms)")
     legend(panel)

@@ -33,10 +33,8 @@ def determined() -> Explorer:
 
     def draw(name: str, method: Method, **ticked: bool) -> list[object]:
         starts = tuple(start for group, on in ticked.items() if on for start in _GROUPS[group])
-        kernel, chosen = (
-            kernels[name],
-            {key: value for key, value in values[name].items() if key.startswith(starts)},
-        )
+        kernel = kernels[name]
+        chosen = {key: value for key, value in values[name].items() if key.startswith(starts)}
         return [
             views.annotated(kernel.program.source, kernel.opportunities(chosen)),
             views.rewritten(kernel, chosen, method),
@@ -78,8 +76,15 @@ def patched_bytes(arch: str = "sm_90") -> Explorer:
 
 
 def swap(device: str) -> Explorer:
+    """Every launch of a kernel that speeds itself up, until its last variant has been tried."""
+
     def draw(name: str, layer: str, progress: Progress) -> object:
-        return views.swap(experiments.swap(name, layer, 0.05 if QUICK else 0.7, device))
+        for seconds in (0.7, 2, 6):  # a slow or busy machine compiles for longer
+            table = experiments.swap(name, layer, seconds, device)
+            if (table["method"] == "recompile").any():
+                break
+            progress(0.5)
+        return views.swap(table)
 
     controls = {"name": choice("kernel", KERNELS[:4]), "layer": choice("layer", LAYERS, "resnet-conv2")}
     return Explorer(draw, controls, button="Run")

@@ -1,6 +1,5 @@
 """The explorers of labs 1 and 1b."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,10 +28,10 @@ def step_through(graph: FunctionGraph, tick: int = 0) -> Explorer:
 
 def overlap(graphs: Mapping[str, FunctionGraph]) -> Explorer:
     """How far a loop's iterations overlap under each limit."""
-    firings = functools.cache(lambda name, limit: graphs[name].firings(limit))
-    most_ticks = max(firings(name, 1)[-1].wave for name in graphs) + 2
+    firings = {(name, limit): graphs[name].firings(limit) for name in graphs for limit in LIMITS}
+    most_ticks = max(run[-1].wave for run in firings.values()) + 2
     return Explorer(
-        lambda loop, limit: views.overlap(firings(loop, limit), most_ticks),
+        lambda loop, limit: views.overlap(firings[loop, limit], most_ticks),
         {"loop": choice("loop", graphs), "limit": slider("parallel iterations", LIMITS, 3)},
     )
 

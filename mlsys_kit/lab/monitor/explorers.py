@@ -16,11 +16,14 @@ def _window(zoom: int = 1, position: int = 0) -> dict:
 
 def mysteries() -> Explorer:
     """Five runs of one loop, four of them with a fault. The advice stays hidden until asked for."""
+    # Ahead of time, since a run is too slow for a control.
+    runs = {name: experiments.gpu_run(name) for name in experiments.PROGRAMS}
+    timelines = {name: views.Timeline(profile) for name, profile in runs.items()}
 
     def draw(case: str, zoom: int, position: int, advice: bool, fixed: bool) -> list:
         fault = CASES[case]
-        profile = experiments.gpu_run(f"{fault}, fixed" if fixed and fault != "clean" else fault)
-        return [views.timeline(profile, zoom, position / 100), profile.banner(rows=6, advice=advice)]
+        name = f"{fault}, fixed" if fixed and fault != "clean" else fault
+        return [timelines[name].window(zoom, position / 100), runs[name].banner(rows=6, advice=advice)]
 
     switches = {"advice": toggle("show the advice"), "fixed": toggle("apply the fix")}
     return Explorer(draw, {"case": choice("case", CASES), **switches, **_window(zoom=4, position=30)})
@@ -43,4 +46,5 @@ def imbalance() -> Explorer:
 
 def timeline(profile: Profile) -> Explorer:
     """Zoom into any run that kept a timeline."""
-    return Explorer(lambda zoom, position: views.timeline(profile, zoom, position / 100), _window())
+    lanes = views.Timeline(profile)
+    return Explorer(lambda zoom, position: lanes.window(zoom, position / 100), _window())

@@ -26,13 +26,14 @@ RECIPES = {"tuned": "rl", "plain": "rl-plain", "no learning": "rl-untrained"}
 def by_hand(problem: Problem, groups: dict[str, tuple[str, ...]] | None = None) -> Explorer:
     """A menu of devices for each group of modules. By default each op is a group."""
     members = groups or {op.name: (op.name,) for op in problem.ops}
+    group_of = problem.by_module({path: group for group in members for path in members[group]})
     work_ms, path_ms = placement.lower_bounds(problem)
     bounds = (
         f"Lower bounds: {work_ms:.3g} ms (the work, shared equally) and {path_ms:.3g} ms (the longest chain)."
     )
 
     def draw(**chosen: str) -> list[object]:
-        devices = problem.by_module({path: chosen[group] for group in members for path in members[group]})
+        devices = {op: chosen[group] for op, group in group_of.items()}
         return [views.timeline(problem, devices), bounds]
 
     return Explorer(draw, {group: choice(group, problem.cluster.names) for group in members})
