@@ -2,6 +2,7 @@
 
 import copy
 import html
+import inspect
 import itertools
 import math
 import random
@@ -85,12 +86,15 @@ class Exercise:
             except (Exception, SystemExit) as error:
                 if isinstance(error, NotImplementedError) and not error.args:  # torch's own give a reason
                     return Verdict("not attempted", "Replace the `raise` with your code.", self.hints)
-                raised = f"On {_arguments(case)} it raised {type(error).__name__}: {error}"
+                raised = (
+                    f"On {_arguments(case, answer, self.expected)} it raised {type(error).__name__}: {error}"
+                )
                 return Verdict("failed", raised + _where(error, answer), self.hints)
         for case, got in zip(cases, results, strict=True):
             expected = self.expected(*copy.deepcopy(case))
             if not same(got, expected):
-                found = f"On {_arguments(case)} it gave {_show(got)}, not {_show(expected)}."
+                given = _arguments(case, answer, self.expected)
+                found = f"On {given} it gave {_show(got)}, not {_show(expected)}."
                 causes = ["Is a `return` missing?"] if got is None else self._diagnose(cases, results)
                 return Verdict("failed", "\n".join([found, *causes]), self.hints)
         return Verdict("passed", f"Right on all {len(cases)} inputs.")
@@ -118,14 +122,23 @@ def _as_html(text: str) -> str:
     return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", html.escape(text))
 
 
-def _arguments(case: tuple[Any, ...]) -> str:
-    """A large tensor is given by its shape, or its numbers would bury the explanation."""
+def _arguments(case: tuple[Any, ...], *functions: Answer) -> str:
+    """Named as the first function that takes just these names them. A large tensor is given by its shape."""
     shapes = [list(getattr(value, "shape", ())) for value in case]
     shown = [
         f"a tensor of shape {shape}" if math.prod(shape) > 16 else _show(value)
         for value, shape in zip(case, shapes, strict=True)
     ]
+    for names in map(_parameters, functions):
+        if len(names) == len(case):
+            return f"({', '.join(map('{}={}'.format, names, shown))})"
     return f"({', '.join(shown)})"
+
+
+def _parameters(function: Answer) -> list[str]:
+    if not inspect.isfunction(function):
+        return []
+    return list(function.__code__.co_varnames[: function.__code__.co_argcount])
 
 
 def _show(value: Any) -> str:

@@ -61,6 +61,12 @@ def test_a_large_input_is_shown_by_its_shape():
     assert exercise.check(lambda *_: 2).message == shown
 
 
+def test_inputs_have_the_students_names_or_else_the_exercises():
+    exercise = Exercise(lambda rng: (6, 3), lambda top, bottom: 2, [])
+    assert exercise.check(lambda a, b: 0).message == "On (a=6, b=3) it gave 0, not 2."
+    assert exercise.check(lambda a: 0).message.startswith("On (top=6, bottom=3) it raised TypeError")
+
+
 def test_an_interrupt_is_not_a_wrong_answer():
     with pytest.raises(KeyboardInterrupt):
         total.check(raising(KeyboardInterrupt))

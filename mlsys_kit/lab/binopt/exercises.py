@@ -85,9 +85,11 @@ def _dividends(rng: random.Random) -> tuple[int, list[int]]:
 
 def _divide(answer: Callable[[int], Any], divisor: int, dividends: list[int]) -> list[int] | str:
     multiplier, shift = answer(divisor)
-    return (
-        [x * multiplier >> shift for x in dividends] if multiplier < 2**33 else "a multiplier of over 33 bits"
-    )
+    if isinstance(multiplier, float) or isinstance(shift, float):
+        raise TypeError("The multiplier and the shift must be integers. `/` gives a float, and `//` an int.")
+    if multiplier >= 2**33:
+        return "a multiplier of over 33 bits"
+    return [x * multiplier >> shift for x in dividends]
 
 
 magic = Exercise(
@@ -155,6 +157,9 @@ break_even = Exercise(
     {
         "Part of a launch cannot be made, so round up.": lambda ready, old, new: _break_even(
             ready, old, new, math.floor
-        )
+        ),
+        "A variant that is no faster never pays.": lambda ready, old, new: (
+            math.ceil(ready / (old - new)) if old != new else math.inf
+        ),
     },
 )

@@ -144,14 +144,17 @@ def _loss(logits: Tensor, drawn: Tensor, weights: Tensor) -> Tensor:
 
 
 def _gradient(loss: Callable[..., Tensor], logits: Tensor, *batch: Tensor) -> Tensor:
-    return torch.autograd.grad(loss(logits.requires_grad_(), *batch), logits)[0]
+    value = loss(logits.requires_grad_(), *batch)
+    if not (isinstance(value, Tensor) and value.requires_grad and value.numel() == 1):
+        raise ValueError("The loss must be one number, computed from `logits` by torch ops.")
+    return torch.autograd.grad(value, logits)[0]
 
 
 policy_loss = Exercise(
     _batch,
     lambda *batch: _gradient(lambda logits, drawn, ms: _loss(logits, drawn, ms - ms.mean()), *batch),
     [
-        "`logits.log_softmax(1)[range(groups), drawn]` is [sample, group]. A placement's is the row's sum.",
+        "`logits.log_softmax(1)[range(groups), drawn]` is [sample, group]. Sum each row.",
         "Multiply by `step_ms - step_ms.mean()`, and take the mean over the samples.",
     ],
     {
