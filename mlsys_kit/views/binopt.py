@@ -36,14 +36,11 @@ def _tinted(text: str, tint: str | None) -> str:
     return f'<span style="background:{tint};color:black">{escaped}</span>' if tint else escaped
 
 
-def _box(title: str, lines: Iterable[str], height_px: int = 420) -> str:
-    style = (
-        f"margin:2px 0;font-size:12px;line-height:1.3;white-space:pre;overflow:auto;max-height:{height_px}px"
-    )
-    body = "\n".join(lines)
-    return (
-        f'<div style="flex:1;min-width:0"><b>{html.escape(title)}</b><pre style="{style}">{body}</pre></div>'
-    )
+def _box(title: str, lines: Iterable[str], height_px: int = 520, note: str = "") -> str:
+    style = "margin:2px 0;font-size:12px;line-height:1.3;white-space:pre-wrap;overflow:auto"
+    heading, body = f"<b>{html.escape(title)}</b> <small>{html.escape(note)}</small>", "\n".join(lines)
+    code = f'<pre style="{style};max-height:{height_px}px">{body}</pre>'
+    return f'<div style="flex:1;min-width:0">{heading}{code}</div>'
 
 
 def annotated(source: str, opportunities: pd.DataFrame) -> Markup:
@@ -51,7 +48,9 @@ def annotated(source: str, opportunities: pd.DataFrame) -> Markup:
     lines, found = [], set(zip(opportunities["line"], opportunities["kind"], strict=True))
     for number, text in enumerate(source.splitlines(), 1):
         kinds = [kind for kind in TINTS if (number, kind) in found]
-        tags = "".join(" " + _tinted(f" {kind} ", TINTS[kind]) for kind in kinds)
+        tags = "".join(
+            " " + _tinted(f" {kind} ".replace(" ", "\N{NO-BREAK SPACE}"), TINTS[kind]) for kind in kinds
+        )
         lines.append(f"{number:3} {_tinted(text, TINTS[kinds[0]] if kinds else None)}  <i>{tags}</i>")
     return Markup(_box("Source", lines))
 
@@ -74,13 +73,13 @@ def rewritten(kernel: Kernel, values: Mapping[str, object], method: Method) -> M
             tint = TINTS["division"] if item.name in ("div", "rem") else _HOLE_TINT * (PREFIX in str(item))
             lines.append("  " + _tinted(str(item).replace(f"{function.name}_", ""), tint))
         counts = (len(names), names.count("div") + names.count("rem"), names.count("bra"))
-        boxes.append(_box("{}: {} instructions, {} div or rem, {} bra".format(title, *counts), lines, 330))
+        boxes.append(_box(title, lines, 330, "{} instructions, {} div or rem, {} bra".format(*counts)))
     return Markup(f'<div style="display:flex;gap:16px">{"".join(boxes)}</div>')
 
 
 def patched_code(template: str, patched: str, meanings: Mapping[str, str]) -> Markup:
     """The instructions that differ between two disassemblies, with the bytes that were written."""
-    lines = [f"{'at':4}  {'template':42} {'first 8 bytes':23}  {'patched':26} the hole holds"]
+    lines = [f"{'at':4}  {'template':24} {'first 8 bytes':23}  {'patched':22} the hole holds"]
     kernel_only = (
         re.sub(r"(?s)\.text\.binopt_witness:.*?(\.section|\Z)", "", text) for text in (template, patched)
     )
@@ -89,7 +88,8 @@ def patched_code(template: str, patched: str, meanings: Mapping[str, str]) -> Ma
         if hole := re.search(rf"{PREFIX}\d+", old):
             content = bytes.fromhex(word)[::-1]
             shown = f"{content[:4].hex(' ')} {_tinted(content[4:].hex(' '), _HOLE_TINT)}"
-            left, right = html.escape(f"{old:42}"), html.escape(f"{new:26} {meanings[hole[0]]}")
+            short = re.sub(r"32@lo\(binopt_(\w+)\)", r"\1", old)
+            left, right = html.escape(f"{short:24}"), html.escape(f"{new:22} {meanings[hole[0]]}")
             lines.append(f"{address}  {left} {shown}  {right}")
     return Markup(_box(f"{len(lines) - 1} of {len(before)} machine instructions were patched", lines))
 
@@ -100,7 +100,8 @@ def swap(table: pd.DataFrame) -> figures.Chart:
     for method, rows in table.groupby("method", sort=False):
         label = f"{method}: median {rows['time_us'].median():,.0f} us"
         panel.plot(rows["launch"], rows["time_us"], ".", color=_METHOD_COLOURS[str(method)], label=label)
-    panel.set(xlabel="launch", ylabel="time (us)", ylim=(0, 1.5 * table["time_us"].quantile(0.9)))
+    slowest_us = table.groupby("method")["time_us"].median().max()  # however few launches it had
+    panel.set(xlabel="launch", ylabel="time (us)", ylim=(0, 1.6 * slowest_us))
     figures.legend(panel)
     return figure
 

@@ -44,7 +44,7 @@ def device_timeline(firings: Sequence[Firing], home: str, smallest_s: float = 20
     for row, device in enumerate(devices):
         own = [f for f in ran if f.vertex.device == device]
         spans = [(1e3 * (f.start_s - first_s), 1e3 * f.time_s) for f in own]
-        panel.broken_barh(spans, (row - 0.35, 0.7), color=[COLOURS[f.tag[0][1] % 6] for f in own])
+        panel.broken_barh(spans, (row - 0.35, 0.7), color=[COLOURS[f.tag[0][1] % len(COLOURS)] for f in own])
     panel.set_yticks(range(len(devices)), [device or home for device in devices])
     panel.set(xlabel="time (ms)", ylim=(len(devices) - 0.5, -0.5), xlim=(0, None))
     title(

@@ -85,11 +85,12 @@ def with_tokens(diagram: Diagram, vertices: Sequence[Vertex], firings: Sequence[
 
 
 def token_table(firings: Sequence[Firing]) -> pd.DataFrame:
-    rows = [(f.vertex.name, tag_text(f.tag), _tokens(f.inputs), _tokens(f.outputs)) for f in firings]
-    return pd.DataFrame(rows, columns=["node", "tag", "takes", "gives"]).set_index("node")
+    rows = [(f.vertex.name, _tag(f.tag), _tokens(f.inputs), _tokens(f.outputs)) for f in firings]
+    table = pd.DataFrame(rows, columns=["node", "tag", "takes", "gives"])
+    return table.set_index("node").rename_axis(index=None, columns="node")  # one row of headings
 
 
-def tag_text(tag: Tag) -> str:
+def _tag(tag: Tag) -> str:
     return " / ".join(f"{loop} {iteration}" for loop, iteration in tag) or "top"
 
 

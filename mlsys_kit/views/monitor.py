@@ -1,5 +1,7 @@
 """Pictures of a monitored run."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -23,6 +25,15 @@ _STYLES = {
 }
 MAX_LANES = 12
 PIXELS = 700
+MAX_NAMES = 40  # text is slow to draw
+
+
+class _Name(NamedTuple):
+    lane: int
+    start_ms: float
+    end_ms: float
+    text: str
+    ink: str
 
 
 class Timeline:
@@ -49,10 +60,12 @@ class Timeline:
         left_ms, height_in = position * (self.end_ms - width_ms), 1.45 + 0.32 * len(self.labels)
         figure, (panel,) = chart(self.origin, width_in=8.5, height_in=height_in, fast=True)
         figure.subplots_adjust(left=0.15, bottom=0.85 / height_in, top=1 - 0.45 / height_in)
-        keys = {}
+        keys, named = {}, list[_Name]()
         for kind, (label, colour) in _STYLES.items():
             if kind in self.by_kind and len(events := _visible(self.by_kind[kind], left_ms, width_ms)):
-                keys[label] = _boxes(panel, events, left_ms, width_ms, colour)
+                keys[label], names = _boxes(panel, events, left_ms, width_ms, colour)
+                named += names
+        _write(panel, named)
         panel.set(xlim=(left_ms, left_ms + width_ms), ylim=(len(self.labels) - 0.5, -0.5), xlabel="time (ms)")
         panel.set_yticks(range(len(self.labels)), self.labels)
         panel.ticklabel_format(axis="x", useOffset=False)
@@ -84,24 +97,33 @@ def _visible(events: pd.DataFrame, left_ms: float, width_ms: float) -> pd.DataFr
     return events.iloc[inside[~pd.Index(place).duplicated()]].sort_values("start_ms")
 
 
-def _boxes(panel: Axes, events: pd.DataFrame, left_ms: float, width_ms: float, colour: str) -> PolyCollection:
-    """Each is at least a pixel wide, and a wide one has its name."""
+def _boxes(
+    panel: Axes, events: pd.DataFrame, left_ms: float, width_ms: float, colour: str
+) -> tuple[PolyCollection, list[_Name]]:
+    """Draws each at least a pixel wide. Also returns the names of the wide ones, cut to fit."""
     lanes, starts_ms = events.lane.to_numpy(), events.start_ms.to_numpy().clip(left_ms)
     ends_ms = events.end_ms.to_numpy().clip(None, left_ms + width_ms).clip(starts_ms + width_ms / PIXELS)
-    wide = (ends_ms - starts_ms) * PIXELS / width_ms
-    drawn = boxes(panel, starts_ms, ends_ms, lanes - 0.4, 0.8, facecolors=colour, linewidths=0.6 * (wide > 4))
-    if colour == DARK:  # the waits inside a CUDA call are drawn over it, and have their own names
-        return drawn
-    style: dict = {"ha": "center", "va": "center", "fontsize": 7, "parse_math": False}
-    ink = "white" if colour in (BLUE, RED, GREEN) else "black"
-    written: list[tuple[int, float, float]] = []
-    for index in np.flatnonzero(wide > 45)[::-1][:24]:  # inner ones first
-        lane, left, right = lanes[index], starts_ms[index], ends_ms[index]
-        if not any(lane == other and left < end and start < right for other, start, end in written):
-            written.append((lane, left, right))
-            name = events.name.iloc[index].removeprefix("void ")
-            panel.text((left + right) / 2, lane, name[: int(wide[index] / 6.5)], color=ink, **style)
-    return drawn
+    pixels = (ends_ms - starts_ms) * PIXELS / width_ms
+    edges = 0.6 * (pixels > 4)
+    drawn = boxes(panel, starts_ms, ends_ms, lanes - 0.4, 0.8, facecolors=colour, linewidths=edges)
+    ink, names = "white" if colour in (BLUE, RED, GREEN, DARK) else "black", []
+    for index in np.flatnonzero(pixels > 45):
+        name, room = events.name.iloc[index].removeprefix("void "), int(pixels[index] / 6.5)
+        text = name if len(name) <= room else f"{name[: room - 1]}\N{HORIZONTAL ELLIPSIS}"
+        names.append(_Name(lanes[index], starts_ms[index], ends_ms[index], text, ink))
+    return drawn, names
+
+
+def _write(panel: Axes, names: list[_Name]) -> None:
+    """Of boxes that overlap, only the one on top is named: the wait, and not the CUDA call around it."""
+    written: list[_Name] = []
+    for name in reversed(names):
+        rivals = (other for other in written if other.lane == name.lane)
+        if not any(name.start_ms < other.end_ms and other.start_ms < name.end_ms for other in rivals):
+            written.append(name)
+    for lane, start_ms, end_ms, text, ink in written[:MAX_NAMES]:
+        middle_ms = (start_ms + end_ms) / 2
+        panel.text(middle_ms, lane, text, color=ink, ha="center", va="center", fontsize=7, parse_math=False)
 
 
 def balance(profile: Profile) -> Chart:

@@ -34,10 +34,10 @@ def timeline(problem: Problem, devices: Mapping[str, str]) -> Chart:
     figure, (panel,) = chart(problem.simulated_origin, height_in=1.5 + 0.45 * len(names), fast=True)
     figure.subplots_adjust(left=0.03 + 0.011 * max(map(len, names)), right=0.82)
     step_ms, is_small = table["end_ms"].max(), len(problem.ops) <= MAX_LABELLED_OPS
-    parts = {**dict(list(table.groupby("activity", sort=False))), "critical path": table[table["critical"]]}
-    for label, rows in parts.items():
-        colour, top, height = BANDS[label]
-        pixel_ms = (step_ms or 1) / PIXELS
+    parts = {**dict(list(table.groupby("activity"))), "critical path": table[table["critical"]]}
+    pixel_ms = (step_ms or 1) / PIXELS
+    for label in filter(parts.__contains__, BANDS):
+        rows, (colour, top, height) = parts[label], BANDS[label]
         starts, ends = (rows[["start_ms", "end_ms"]].to_numpy(float).T / pixel_ms).round() * pixel_ms
         seen = starts < ends  # so a lane has at most a box for each pixel, however large the graph
         style: dict = {"facecolors": colour, "linewidths": float(is_small), "label": label}
@@ -117,10 +117,13 @@ def trials(problem: Problem, found: Placement) -> Chart:
     """What each method of a search reached. One that found nothing that fits is left out."""
     table = pd.DataFrame(map(vars, found.trials)).dropna(subset="cost_ms")
     figure, (panel,) = chart(problem.simulated_origin, height_in=1.3 + 0.2 * len(table), fast=True)
-    figure.subplots_adjust(left=0.14)
+    figure.subplots_adjust(left=0.14, right=0.82)
     bars(panel, table, "method", "cost_ms")
+    for bar, method in zip(panel.patches, table["method"], strict=True):
+        bar.set_color(COLOURS[5] if method == found.method else GREY)
+    panel.set_xlabel("step (ms)" if problem.objective == "step" else "busiest device (ms)")
     _mark(panel, max(placement.lower_bounds(problem)), "lower bound", vertical=True)
-    legend(panel, "lower right")
+    legend(panel)
     title(panel, f"{found.method} wins")
     return figure
 

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pandas as pd
 import pytest
@@ -17,15 +18,19 @@ def test_source_stays_text():
 
 def test_the_ptx_shrinks_when_everything_is_determined():
     explorer = explorers.determined()
-    original, recompiled = (
-        int(part.split()[-1]) for part in explorer.picture.value.split(" instructions,")[:2]
-    )
+    original, recompiled = map(int, re.findall(r"(\d+) instructions,", explorer.picture.value))
     assert recompiled < original and " 0 div or rem" in explorer.picture.value
 
 
 def test_the_holes_are_shown_without_nvidias_tools(monkeypatch):
     monkeypatch.setattr(cuda, "assembler_version", lambda: None)
     assert "multiplier(out_w)" in explorers.patched_bytes().picture.value
+
+
+def test_the_swap_chart_has_room_for_an_original_that_ran_only_a_few_times():
+    launches = [("original", 900.0)] * 3 + [("recompile", 100.0)] * 97
+    table = pd.DataFrame(launches, columns=["method", "time_us"]).rename_axis("launch").reset_index()
+    assert views.swap(table.assign(origin="simulated: by hand")).axes[0].get_ylim()[1] > 900
 
 
 def test_break_even():

@@ -6,6 +6,7 @@ import pandas as pd
 
 from mlsys_kit.experiments import capstone as experiments
 from mlsys_kit.hardware import origin
+from mlsys_kit.hardware.workers import release_cores
 from mlsys_kit.lab import QUICK
 from mlsys_kit.lab.explorer import Explorer, Progress, slider, toggle
 from mlsys_kit.views import capstone as views
@@ -54,6 +55,7 @@ def any_steps(first: Program) -> Explorer:
         for done, technique in enumerate(filter(wanted.get, names), 1):
             programs[names[technique]] = program = experiments.STEPS[names[technique]](program)
             progress(0.5 * done / sum(wanted.values()))
+        release_cores()  # an earlier placed run leaves idle threads
         return views.waterfall(experiments.race(programs, repeats=1 if QUICK else 5))
 
     return Explorer(draw, {name: toggle(name, name == "placement") for name in names}, button="Run")

@@ -74,7 +74,7 @@ def what_if(problem: Problem, layers: int = 2) -> Explorer:
         cluster = placement.gpus(gpus, memory_gb=memory_gb, link_gb_per_s=link_gb_per_s)
         other = replace(problem.on(cluster), expert=problem.by_module(expert(cluster.names)))
         try:
-            best = placement.search(other, evaluations=4000, progress=False)
+            best = placement.search(other, evaluations=2000, progress=False)
         except placement.DoesNotFit as refusal:
             return [str(refusal)]
         peaks = placement.peak_memory(other, best.devices).values()

@@ -39,18 +39,22 @@ def _ranked(target: Device) -> tuple[Nest, list[Schedule]]:
 
 
 def _with_block(target: Device, rows: int, columns: int, depth: int) -> Schedule | None:
-    """This block, and the model's choice of all else. None if a card has no room for it."""
+    """This block, and the model's choice of all else. None if it is outside a card's space."""
     _, ranked = _ranked(target)
     if target.is_gpu:
         tiles = {"batch": 1, "rows": rows, "columns": columns, "depth": depth}
-        return next((chosen for chosen in ranked if chosen.tiles == tiles), None)
+        # A split reduction would make more blocks than the picture shows.
+        return next((chosen for chosen in ranked if chosen.tiles == tiles and chosen.split == 1), None)
     best = next(chosen for chosen in ranked if chosen.vector == "n")
     tiles = {"m": rows, "n": columns, "k": depth}
     registers = {index: min(size, tiles[index]) for index, size in best.registers.items()}
-    return replace(best, tiles=tiles, registers=registers, prefetched=())
+    return replace(best, tiles=tiles, registers=registers, prefetched=(), split=1)
 
 
-def _no_room(target: Device) -> str:
+def _why_not(target: Device, depth: int) -> str:
+    deepest = max(chosen.tiles["depth"] for chosen in _ranked(target)[1])
+    if depth > deepest:
+        return f"On the {target.name}, the search tries no step deeper than {deepest}."
     return f"The {target.name} has too few registers or too little shared memory for this block."
 
 
@@ -63,7 +67,7 @@ def tiles(device: str) -> Explorer:
     def draw(name: str, rows: int, columns: int, depth: int) -> object:
         target = targets[name]
         if not (chosen := _with_block(target, rows, columns, depth)):
-            return _no_room(target)
+            return _why_not(target, depth)
         score = ranking.score(_ranked(target)[0], chosen, target)
         return [views.tiling(SIZES, (rows, columns, depth), target, score), str(chosen)]
 
@@ -83,7 +87,7 @@ def build(sliders: Explorer, device: str) -> Explorer:
 
     def draw(rows: int, columns: int, depth: int, progress: Progress, held: int = 0) -> object:
         if not (chosen := _with_block(target, rows, columns, depth)):
-            return _no_room(target)
+            return _why_not(target, depth)
         name = f"{rows} x {columns} x {depth}"
         if not target.is_gpu:  # on a GPU, Triton decides what each thread holds
             chosen = replace(chosen, registers={**chosen.registers, "m": held})
@@ -117,8 +121,8 @@ def presets() -> Explorer:
         inputs = [torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for shape in shapes]
         table = schedule.rank(op, *inputs, device=card)
         source = schedule.generate(op, *inputs, device=card, schedules=[table["schedule"][0]]).source
-        top = table.head(4).assign(predicted_ms=1e3 * table["predicted_s"]).round(2)
-        heading = f"{text}\n{origin.simulated(card)}; the first of {len(table)} schedules:"
+        top = table.head(4).assign(predicted_us=(1e6 * table["predicted_s"]).round(1)).round(2)
+        heading = f"{text}\n{origin.simulated(card)}; the model's first picks of {len(table)} schedules:"
         return [heading, top.drop(columns=["output", "predicted_s"]), source]
 
     controls = {
