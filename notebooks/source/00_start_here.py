@@ -7,10 +7,13 @@
 #
 # ## This machine
 #
-# Every lab runs without a GPU, so a "no" below costs you none of them. `mlsys-kit doctor` prints the same.
+# Every lab runs without a GPU, so a "no" below costs you none of them. Its number points to the list at the
+# end, which says what is missing. `mlsys-kit doctor` prints the same.
 
 # %%
 import torch
+from torch import nn
+from torch.utils.data import DataLoader
 
 from mlsys_kit import binopt, monitor, placement, schedule
 from mlsys_kit import controlflow as cf
@@ -30,6 +33,9 @@ print(doctor.report())
 # | **recorded** | timed earlier, on the hardware and date named |
 # | **simulated** | computed by the model named |
 # | **paper** | published by the authors |
+#
+# Measuring needs idle cores, so run one lab at a time and close other busy programs. If fast and slow kernels
+# all take the same few milliseconds, something else has a core: run the cell again later.
 #
 # ## 1. Loops inside the graph
 #
@@ -52,8 +58,8 @@ def settle(x):
 
 in_graph = cf.function(settle)
 torch.testing.assert_close(in_graph(start), settle(start), atol=1e-4, rtol=0)
-times = timing.compare({"in Python": lambda: settle(start), "in a graph": lambda: in_graph(start)}, device)
-for name, took in times.items():
+ways = {"in Python": lambda: settle(start), "in a graph": lambda: in_graph(start)}
+for name, took in timing.compare(ways, device).items():
     print(f"{name}: {took.median_s * 1e6:,.0f} us")
 in_graph.graph(start)
 
@@ -88,7 +94,8 @@ def in_torch(a, b):
     return (a[:, :, None] + b).amin(1)
 
 
-kernel = schedule.tune(schedule.define("C[m, n] = min(A[m, k] + B[k, n])"), a, b, against=in_torch)
+min_plus = schedule.define("C[m, n] = min(A[m, k] + B[k, n])")
+kernel = schedule.tune(min_plus, a, b, against=in_torch)
 assert torch.equal(kernel(a, b), in_torch(a, b))
 kernel
 
@@ -99,8 +106,8 @@ kernel
 # takes a while to make.
 
 # %%
-model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 1)).to(device)
-batches = torch.utils.data.DataLoader(range(8192), 512, collate_fn=lambda ids: torch.randn(len(ids), 4, 256))
+model = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 1)).to(device)
+batches = DataLoader(range(8192), 512, collate_fn=lambda ids: torch.randn(len(ids), 4, 256))
 
 
 def train():
@@ -119,15 +126,16 @@ print(run.profile.banner(rows=4))
 #
 # This convolution launches an ordinary CUDA kernel, which runs on your CPU if there is no GPU. Its sizes
 # never change, so they are written into its code in the background: first by a patch, and then by
-# recompiling. A variant takes over only if it is faster.
+# recompiling. A variant takes over only if it is faster, and the original stays ready for other sizes.
 
 # %%
-layer, images = binopt.Conv2d(16, 16, 3, padding=1, device=device), torch.randn(8, 16, 56, 56, device=device)
+layer = binopt.Conv2d(16, 16, 3, padding=1, device=device)
+images = torch.randn(8, 16, 56, 56, device=device)
 im2col = layer.kernels["im2col"]
 for _ in range(80):
     layer(images)
     im2col.wait()  # only so that this short loop sees every variant
-im2col.report()[["method", "state", "launches", "ready_ms", "speedup"]].round(2)
+im2col.report()[["method", "state", "launches", "ready_ms", "speedup", "note"]].round(2)
 
 # %% [markdown]
 # ## The labs

@@ -28,7 +28,7 @@ from mlsys_kit.views import controlflow as views
 #
 # 1. the result for `v = 2` and `a = 3`, and its derivative with respect to `a`;
 # 2. how many multiplications the graph holds;
-# 3. whether one iteration of a loop can start before the last has ended.
+# 3. whether one iteration of a loop can start before the one before it has ended.
 
 
 # %%
@@ -102,7 +102,8 @@ explorers.step_through(magnitude.graph(torch.tensor(-4.0)), tick=3)
 # %% [markdown]
 # ### Exercise 2: ops and Merge
 #
-# `kind` is `"add"` or `"Merge"`. Return the output token for the input tokens `a` and `b`.
+# `kind` is `"add"` or `"Merge"`. Return the output token for the input tokens `a` and `b`, each a number
+# or `DEAD`.
 
 
 # %%
@@ -120,7 +121,8 @@ exercises.fire.check(fire)
 # ### Exercise 3: tags
 #
 # Write a tag as a tuple of iteration numbers, outermost loop first: `(2, 0)` is the first trip of an inner
-# loop, in the third trip of the outer. Return the tag of the token that leaves a node of this kind.
+# loop, in the third trip of the outer. `kind` names one of the five nodes, such as `"Enter"`. Return the tag
+# of the token that leaves it.
 
 
 # %%
@@ -143,7 +145,7 @@ exercises.retag.check(retag)
 # same ops. In the first, each trip reads its own row. In the second, it needs the last trip's result.
 #
 # Predict what raising the limit does to each, then try it. A grey bar is an iteration in flight, and a blue
-# mark is one of its ops.
+# mark is one of its ops. The last bar is the iteration that fails the test: its body is dead.
 
 
 # %%
@@ -154,14 +156,9 @@ def chain(x):
 
 
 rows = torch.ones(8, 4)
-explorers.overlap(
-    {
-        "independent trips": cf.function(lambda xs: cf.map_fn(chain, xs)).graph(rows),
-        "each trip needs the last": cf.function(
-            lambda xs: cf.foldl(lambda h, x: chain(h + x), xs[0], xs)
-        ).graph(rows),
-    }
-)
+independent = cf.function(lambda xs: cf.map_fn(chain, xs)).graph(rows)
+recurrent = cf.function(lambda xs: cf.foldl(lambda h, x: chain(h + x), xs[0], xs)).graph(rows)
+explorers.overlap({"independent trips": independent, "each trip needs the last": recurrent})
 
 # %% [markdown]
 # With independent trips, the counter races ahead and the bodies run side by side. With a recurrence, more
@@ -197,15 +194,14 @@ exercises.collatz.check(collatz)
 # Find `push` in the forward graph of `grow`, and `pop` in the backward. "As code" prints the same graph.
 
 # %%
-explorers.passes(
-    {"grow": grow.graph(v, a), "magnitude": magnitude.graph(torch.tensor(-4.0, requires_grad=True))}
-)
+negative = torch.tensor(-4.0, requires_grad=True)
+explorers.passes({"grow": grow.graph(v, a), "magnitude": magnitude.graph(negative)})
 
 # %% [markdown]
 # ### Exercise 5: the backward loop
 #
-# `stack` lists the `v` that each trip of `grow` started with, in order. Return the derivatives of the result
-# with respect to the first `v` and to `a`, with a loop that pops.
+# `stack` lists the `v` that each trip of `grow` started with, in order. Return `(dv, da)`, the derivatives of
+# the result with respect to the first `v` and to `a`, with a loop that pops.
 
 
 # %%

@@ -65,7 +65,8 @@ grow.graph(torch.tensor(20.0), torch.tensor(3.0))
 # %%
 def count_sends(edges, device):
     # BEGIN SOLUTION
-    return len({(source, device[reader]) for source, reader in edges if device[source] != device[reader]})
+    cut = [(source, reader) for source, reader in edges if device[source] != device[reader]]
+    return len({(source, device[reader]) for source, reader in cut})
     # END SOLUTION
 
 
@@ -92,7 +93,7 @@ exercises.arrivals.check(arrivals)
 # ## Parallel iterations make a pipeline
 #
 # Each of two devices does one matrix product in each trip. The second needs the first's result. This runs
-# now, on your cores. Move the limit from 1 to 2, and watch the colours slide past each other.
+# now, on your cores. Set the limit to 1 and then to 2, and watch the colours slide past each other.
 
 # %%
 explorers.pipeline()
@@ -158,7 +159,8 @@ views.layer_per_device(experiments.layer_per_device(QUICK))
 # ## Swapping
 #
 # A stack entry is pushed long before it is popped, and the order of the pops is known. So the oldest entries
-# can leave, and return just in time: from a GPU to host memory, or from host memory to a file.
+# can leave, and return just in time: from a GPU to host memory, or from host memory to a file. They move in
+# *pages* of several entries. This trains a small loop now; find the length at which each budget runs out.
 
 # %%
 explorers.swap_budget()
@@ -179,17 +181,25 @@ def forward_ms(trips, compute_ms, entry_mb, budget_mb, mb_per_ms):
 
 exercises.swap_time.check(forward_ms)
 
+# %% [markdown]
+# **An LSTM's training time against its length**, when its stacks have a budget.
+
 # %%
 views.swapping(experiments.swapping(QUICK))
+
+# %% [markdown]
+# In both panels, swapping goes on where memory would have ended. The paper's time stays flat because a GPU
+# has copy engines that take nothing from its kernels. Here swapping has two costs. Writing a file takes a
+# core, so it is free only when one is idle. And a loop that may swap runs as generated Python, without the
+# native code of lab 1, even at lengths that fit. That the two panels show similar milliseconds is chance: the
+# models and machines differ.
+#
+# **One training step with swapping.** Pages leave during the forward pass, and return during the backward.
 
 # %%
 views.swap_timeline(experiments.swap_timeline(QUICK))
 
 # %% [markdown]
-# In both, swapping goes on where memory would have ended. The paper's time stays flat because a GPU has copy
-# engines that take nothing from its kernels. Writing a file takes a core, so here it is free only when one is
-# idle. That the two panels show similar milliseconds is chance: the models and machines differ.
-#
 # The same experiments as recorded on a GPU, if this copy has recordings:
 
 # %%

@@ -35,7 +35,7 @@ print("This machine's devices:", ", ".join(devices_here()))
 #
 # 1. ResNet-50 gets four GPUs instead of one. How much faster is one training step, with the best placement?
 # 2. And a translation model (NMT) of stacked LSTMs, unrolled over a sentence?
-# 3. METIS balances the work and cuts as few bytes as it can. Does that beat the expert?
+# 3. METIS, a graph partitioner, balances the work and cuts as few bytes as it can. Does it beat the expert?
 #
 # ## A tiny case by hand
 #
@@ -115,10 +115,10 @@ def earliest_finish(ops, transfer_ms):
     # BEGIN SOLUTION
     device, end, free = {}, {}, [0, 0]
     for name, (time_ms, inputs) in ops.items():
-        starts = [
-            max([free[here], *(end[source] + transfer_ms * (device[source] != here) for source in inputs)])
-            for here in (0, 1)
-        ]
+        starts = []
+        for here in (0, 1):
+            arrivals = [end[source] + transfer_ms * (device[source] != here) for source in inputs]
+            starts.append(max([free[here], *arrivals]))
         device[name] = starts.index(min(starts))
         end[name] = free[device[name]] = min(starts) + time_ms
     return device
@@ -227,15 +227,23 @@ views.modules(full, learned.devices)
 views.learning(experiments.learning(QUICK))
 
 # %% [markdown]
-# Plain REINFORCE soon settles for the time of one device. The tuned recipe beats both random search and its
-# own warm start. But look at the ablation: regrouping around the best draw, with *no gradient*, does about as
-# well, and on some seeds better. Annealing has no network either, and its tries are far cheaper, so it wins
-# for the same seconds. That is why `method="auto"` anneals. Always give a learned method a strong simple
-# rival.
+# Plain REINFORCE soon settles for the time of one device, and is stopped early. The tuned recipe, "RL", beats
+# both random search and its own warm start. But look at the ablation: regrouping around the best draw, with
+# *no gradient*, does about as well, and on some seeds better. Annealing has no network either, and its tries
+# are far cheaper, so it wins for the same seconds. That is why `method="auto"` anneals. Always give a learned
+# method a strong simple rival.
 #
 # ## Change the machine
 #
 # Slow the link until one device wins. Then shrink the memory until one device is no longer allowed.
+#
+# | method | places ops by |
+# |---|---|
+# | single | using one device |
+# | fill, equal, contiguous | cutting the model into stages: by memory, by work, or at the best places |
+# | metis | sharing out the work with a small cut |
+# | heft, etf | taking the earliest finish, as in exercise 3, or the earliest start |
+# | anneal | trying random changes to the best of the others |
 
 # %%
 explorers.what_if(nmt)
@@ -310,7 +318,8 @@ views.timeline(problem, best.devices)
 
 # %% [markdown]
 # If the winner is "all cores", no split beat torch's own way of running the model, and that is what you get.
-# To ask about a machine that you do not have, pass `devices=placement.gpus(8)`.
+# The picture then shows every op on one group of cores. To ask about a machine that you do not have, pass
+# `devices=placement.gpus(8)`.
 #
 # ## Limits
 #

@@ -151,7 +151,8 @@ exercises.search.check(search)
 # ### Blocks, waves and the three terms
 #
 # This is a 1000 x 900 matrix product of depth 512. The orange block of `C` reads the pale strips of `A` and
-# `B`, one red step at a time. The two blues are alternate waves.
+# `B`, one red step at a time. The two blues are alternate waves. Units that idle in a last wave count
+# against balance, and those that never get a block count against parallelism.
 #
 # The A100 starts with 120 blocks, so its second wave is nearly empty. Find a block that fills the waves
 # better. What does that cost in locality? Then choose this machine: why does balance hardly matter with few
@@ -223,8 +224,9 @@ views.progress(experiments.progress(QUICK, device))
 
 # %% [markdown]
 # The abstract makes two claims: the search is 5 to 45 times faster, and the kernel that it finds is 1.5 to 10
-# times faster. *To finish* compares timing 8 picks with running all the generations. *At equal time* stops
-# the genetic search when the model has finished.
+# times faster. *To finish* compares timing 8 picks with running all the generations, and *to reach 95%* stops
+# each search at the dotted line above. *At equal time* stops the genetic search when the model has finished,
+# and *at the end* lets it run on.
 
 # %%
 views.claims(experiments.claims(QUICK, device))
@@ -272,7 +274,8 @@ def in_torch(points, centres):
     return torch.cdist(points, centres).amin(1).square()
 
 
-kernel = schedule.tune(op, points, centres, top_k=2 if QUICK else 8, against=in_torch, use_cache=False)
+top_k = 2 if QUICK else 8
+kernel = schedule.tune(op, points, centres, top_k=top_k, against=in_torch, use_cache=False)
 torch.testing.assert_close(kernel(points, centres), op.reference(points, centres))
 kernel
 
@@ -281,8 +284,9 @@ kernel
 # `kernel.as_torch_op()` goes inside a model, also under `torch.compile`.
 
 # %%
-table = kernel.candidates
-table.style.format(precision=2).format("{:.1e}", ["predicted_s", "measured_s"]).hide()
+print("predicted  measured  (ms)")
+for row in kernel.candidates.itertuples():
+    print(f"{1e3 * row.predicted_s:9.3f} {1e3 * row.measured_s:9.3f}  {row.output}: {row.schedule}")
 
 # %% [markdown]
 # ## Limits

@@ -97,7 +97,7 @@ exercises.busy_time.check(busy_time)
 
 # %% [markdown]
 # The same function gives overlaps: compute and communication overlap for
-# `busy(compute) + busy(comm) - busy(compute + comm)`.
+# `busy_time(compute) + busy_time(comm) - busy_time(compute + comm)`.
 #
 # ### 3. Host idle
 #
@@ -161,8 +161,9 @@ exercises.straggler.check(straggler)
 #
 # One training loop ran five times. One run is clean, and each of the others has one fault: **missed
 # overlap**, **pageable copies**, **tiny kernels** or **slow input**. Name each from its timeline and banner.
-# Start with the stream: when it is not computing, what is the host doing? Then show the advice, apply the
-# fix, and compare the change in wall clock with what the advice promised.
+# Start with the stream: when it is not computing, what is the host doing? Zoom in on a bar that has no name,
+# since it may be many. Then show the advice, apply the fix, and compare the change in wall clock with what
+# the advice promised.
 #
 # The clean run spends most of its time in a sync. Why is that no fault?
 
@@ -269,7 +270,7 @@ def train():
 
 
 train()  # a first run pays for things that happen once
-with monitor.Monitor(ops=True, timeline=True) as run:
+with monitor.Monitor(ops=True, timeline=True, program="train") as run:
     train()
 print(run.profile.banner(rows=6))
 
@@ -285,9 +286,9 @@ explorers.timeline(run.profile)
 # | a script, unmodified | `mlsys-kit monitor train.py`, also under `torchrun` or `mpiexec` |
 # | PyTorch profiler traces, from any machine | `monitor.load("traces/")`, a file or a folder of ranks |
 #
-# Any profile has `ranks`, `calls` and `advice()` as DataFrames, and works in `explorers.timeline`.
-# `profile.save("report.html")` writes a page to share, and `monitor.compare(before, after)` shows what a
-# change did.
+# Any profile has `ranks`, `calls` and `advice()` as DataFrames, and one that kept a timeline works in
+# `explorers.timeline`. `profile.save("report.html")` writes a page to share, and
+# `monitor.compare(before, after)` shows what a change did.
 #
 # ## Limits
 #

@@ -17,6 +17,7 @@ import math
 
 import pandas as pd
 import torch
+from IPython.display import display
 
 from mlsys_kit import binopt
 from mlsys_kit.experiments import binopt as experiments
@@ -91,7 +92,7 @@ def determined(launches):
     """[{"pad": 1, "seed": 7}, {"pad": 1, "seed": 8}] -> {"pad": 1}"""
     # BEGIN SOLUTION
     first = launches[0]
-    return {name: value for name, value in first.items() if all(other[name] == value for other in launches)}
+    return {name: first[name] for name in first if all(run[name] == first[name] for run in launches)}
     # END SOLUTION
 
 
@@ -101,13 +102,13 @@ exercises.determined.check(determined)
 # ### 2. Follow them through the code
 #
 # Whatever is computed only from determined values is determined too. `code` is a list of
-# `(register, sources)`. Return the names that are determined after the last instruction. As in PTX, a
+# `(register, sources)`. Return the set of names that are determined after the last instruction. As in PTX, a
 # register may be written more than once.
 
 
 # %%
 def propagate(code, given):
-    """[("r1", ["width", "pad"]), ("r2", ["r1", "tid"])], {"width", "pad"} -> {"width", "pad", "r1"}"""
+    """[("r1", ["pad"]), ("r2", ["r1", "tid"])], {"pad"} -> {"pad", "r1"}"""
     # BEGIN SOLUTION
     known = set(given)
     for register, sources in code:
@@ -124,8 +125,8 @@ exercises.propagate.check(propagate)
 # %% [markdown]
 # ### 3. Divide without dividing
 #
-# Return `(multiplier, shift)` such that `x * multiplier >> shift` equals `x // d` for every `x` from 0 to
-# 2³¹ - 1. The multiplier may have at most 33 bits.
+# Return `(multiplier, shift)` such that `x * multiplier >> shift` equals `x // d` for every `x` with
+# $0 \le x < 2^{31}$. The multiplier may have at most 33 bits.
 
 
 # %%
@@ -226,7 +227,8 @@ times = experiments.five_layers(QUICK, device)
 views.speedups(times.query("kernel == 'im2col'"), "layer", "im2col, layer by layer")
 
 # %%
-views.speedups(times.query("layer == 'mean' and kernel != 'whole layer'"), "kernel", "Mean over the layers")
+means = times.query("layer == 'mean' and kernel != 'whole layer'")
+views.speedups(means, "kernel", "Mean over the layers")
 
 # %% [markdown]
 # *Patched* and *as arguments* are level. Moving a number into an instruction gains next to nothing; the gain
@@ -295,7 +297,7 @@ if cuda.nvrtc_version():
     for _ in range(60):
         blur[math.ceil(x.numel() / 256), 256](x, y, 300, 500, 3)
         blur.wait()  # only so that this short loop sees every variant
-    display(views.annotated(source, blur.opportunities()))  # noqa: F821
+    display(views.annotated(source, blur.opportunities()))
     report = blur.report().drop(columns="values").round(2)
 report
 

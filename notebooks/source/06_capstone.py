@@ -15,12 +15,13 @@
 # | sweep | finds cheap paths down and across the image, with a penalty for each change of shift | a loop |
 # | choose | takes each pixel's cheapest shift | torch ops |
 #
-# It is not slow on purpose. The window sum is done one axis at a time, the loop works on whole rows and runs
-# both directions at once, and the stage that torch does badly already has its own kernel. Without a GPU, that
-# kernel's PTX runs on your CPU, as in lab 5.
+# Nothing in it was slowed down for the lab. The window sum is done one axis at a time, the loop works on
+# whole rows and runs both directions at once, and the stage that torch does badly already has its own kernel.
+# Without a GPU, that kernel's PTX runs on your CPU, as in lab 5.
 
 # %%
 import inspect
+import textwrap
 from dataclasses import replace
 
 import torch
@@ -29,6 +30,7 @@ from mlsys_kit import controlflow as cf
 from mlsys_kit import placement, schedule
 from mlsys_kit.experiments import capstone as experiments
 from mlsys_kit.hardware.devices import default_device
+from mlsys_kit.hardware.workers import release_cores
 from mlsys_kit.lab import QUICK
 from mlsys_kit.lab.course import exercises, explorers
 from mlsys_kit.lab.course.recorded import OnAGpu
@@ -37,7 +39,8 @@ from mlsys_kit.views import placement as placement_views
 from mlsys_kit.workloads import stereo
 
 first = experiments.first_program(QUICK, default_device())
-print(*map(inspect.getsource, [stereo.Stereo.forward, stereo.match, stereo.sweep]), sep="\n")
+for function in (stereo.Stereo.forward, stereo.match, stereo.sweep, stereo.relax):
+    print(textwrap.dedent(inspect.getsource(function)))
 
 # %% [markdown]
 # Here is what it computes. Set the jump penalty to 0, which turns the sweep off, to see why the loop is worth
@@ -80,6 +83,9 @@ profile = experiments.watch(first)
 print(profile.banner())
 
 # %% [markdown]
+# The banner gives advice only where a fix could save 5% of the run and a millisecond. On a short clip or busy
+# cores the wait for input falls below that, and it says "No fault found".
+#
 # Before you change anything, try some gains on those measured times. The sliders start at the prediction's
 # question.
 
@@ -116,6 +122,7 @@ programs = {"as first written": first}
 def add(name, program, repeats=5):
     programs[name] = program
     steps = dict(list(programs.items())[: list(programs).index(name) + 1])  # a cell may be run again
+    release_cores()  # an earlier placed run leaves idle threads
     return views.waterfall(experiments.race(steps, 1 if QUICK else repeats))
 
 
@@ -123,10 +130,9 @@ reading = replace(first, frames=stereo.ReadAhead(first.clip))
 add("monitor: read ahead", reading)
 
 # %% [markdown]
-# Compare the gain with what the advice promised. Your formula assumes a spare core. On two cores the reader
-# takes one from torch, and may gain nothing. The usual fix is `DataLoader(first.clip, batch_size=None,
-# num_workers=1, persistent_workers=True)`; try it as `frames`, and see whether a process does as well as a
-# thread.
+# Compare the gain with the banner's wait for input. Your formula assumes a spare core. On two cores the
+# reader takes one from torch, and may gain nothing. The usual fix is a process: see whether it does better,
+# with `frames=torch.utils.data.DataLoader(first.clip, None, num_workers=1, persistent_workers=True)`.
 #
 # ## Step 2: the loop moves into a graph
 #
@@ -210,7 +216,7 @@ print(stereo.KERNEL.read_text())
 # ### Exercise 5. A second opinion
 #
 # Before anything rewrites a kernel, have a plain version to hold it to. Write this one in torch, however
-# slowly. The check compares yours with the kernel itself.
+# slowly: return `ranks`, in the shape of `image`. The check compares yours with the kernel itself.
 
 
 # %%
@@ -277,6 +283,9 @@ add("placement: stages spread", placed, repeats=9)
 # %%
 explorers.any_steps(first)
 
+# %% [markdown]
+# The whole waterfall as recorded on a GPU, if this copy has a recording:
+
 # %%
 OnAGpu("capstone")
 
@@ -305,8 +314,8 @@ OnAGpu("capstone")
 # - The bars leave out tracing, tuning and compiling, which take a few seconds in all. A clip of a few frames
 #   never earns them back.
 # - Every bar of a waterfall is measured anew, so an early step's time moves a little from picture to picture.
-# - On four cores or more, placement's idle thread pools can make torch's own slower to wake. If the earlier
-#   bars grow in the last picture, trust the picture before it.
+# - On four cores or more, a placed program's idle threads slow the others that take turns with it. If the
+#   earlier bars grow once placement is added, trust the picture before.
 # - The gains belong to this program on this machine. With a GPU, or many cores, other steps will lead.
 # - No step changes the algorithm. Fewer shifts, or a coarser first pass, could save more than all five, and
 #   would change the answer.
