@@ -9,6 +9,8 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from mlsys_kit.hardware import cuda
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
@@ -48,6 +50,8 @@ def test_blocks_and_links_are_found():
 
 @pytest.mark.parametrize("name", [name for name, text in PAGES.items() if program(text)])
 def test_examples_run_in_order(name, tmp_path):
+    if "__global__" in program(PAGES[name]) and not cuda.nvrtc_version():
+        pytest.skip("its CUDA C needs NVRTC")
     script = tmp_path / f"{Path(name).stem}_page.py"
     script.write_text(program(PAGES[name]), encoding="utf-8")
     environment = os.environ | {"PYTHONPATH": str(ROOT)}

@@ -63,7 +63,8 @@ def jupyterlab(folder, home, command=(sys.executable, "-m", "mlsys_kit")):
 
 
 def listening(process):
-    return {each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
+    connections = getattr(process, "net_connections", None) or process.connections  # its name before psutil 6
+    return {each.laddr.ip for each in connections() if each.status == psutil.CONN_LISTEN}
 
 
 @contextlib.contextmanager

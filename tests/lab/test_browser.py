@@ -12,6 +12,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 
 from tests.lab import browser  # noqa: E402
 
+HANDLE = ".noUi-handle, .ui-slider-handle"  # a slider's, in ipywidgets 8 and 7
 SWITCH = """def switch(data, predicate):
     return (DEAD, DEAD) if predicate is DEAD else (DEAD, data) if {}predicate else (data, DEAD)
 
@@ -33,11 +34,11 @@ def test_a_student_works_through_lab_1(tmp_path, monkeypatch):
         expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
         expect(page.get_by_text("Not attempted.")).to_have_count(5)
 
-        explorer = page.locator(".widget-vbox", has=page.locator(".noUi-handle")).first
+        explorer = page.locator(".widget-vbox", has=page.locator(HANDLE)).first
         picture = explorer.locator(".widget-html-content")
         expect(picture.locator("svg")).to_be_visible()
         before = picture.text_content()
-        explorer.locator(".noUi-handle").press("ArrowRight")
+        explorer.locator(HANDLE).press("ArrowRight")
         expect(picture).not_to_have_text(before)
 
         verdict = browser.answer(page, "switch", SWITCH.format("not "))
