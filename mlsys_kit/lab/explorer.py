@@ -1,9 +1,11 @@
 """The one explorer widget: some controls, and the picture that a function draws from their values."""
 
 import base64
+import contextlib
+import gc
 import html
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol
 
 import ipywidgets as widgets
@@ -90,7 +92,9 @@ class Explorer:
         if self.button:
             self.bar.value = 0.0  # the picture no longer matches the controls
         else:
-            self.refresh()
+            self.parts = []
+            with _without_full_collections():
+                self.refresh()
 
     def _progress(self, fraction: float, picture: object = None) -> None:
         self.bar.value = fraction
@@ -109,6 +113,20 @@ class Explorer:
 
     def __repr__(self) -> str:
         return f"Explorer({', '.join(self.controls)})"
+
+
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """A chart is thousands of objects in cycles. Collections during a redraw would move them to the oldest
+    generation, and every few redraws Python would then stop to scan all of torch, for 300 ms or more."""
+    enabled = gc.isenabled()
+    gc.collect(1)  # the last chart, while it is young
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _as_html(part: Any) -> str:

@@ -1,4 +1,6 @@
 import base64
+import gc
+import weakref
 
 import pandas as pd
 import pytest
@@ -44,6 +46,22 @@ def test_an_error_is_shown_and_raised_and_the_next_move_recovers():
     assert "ZeroDivisionError" in explorer.picture.value
     explorer.controls["n"].value = 2
     assert explorer.parts == ["3"]
+
+
+def test_old_charts_are_freed_and_the_collector_is_left_on():
+    def draw(n):
+        figure, _ = chart(origin.simulated(str(6 // n)))
+        drawn.append(weakref.ref(figure))
+        return figure
+
+    drawn = []
+    explorer = Explorer(draw, {"n": slider("n", [1, 2, 3, 0])})
+    for n in (2, 3):
+        explorer.controls["n"].value = n
+    assert drawn[1]() is None and drawn[2]() is explorer.parts[0]
+    with pytest.raises(ZeroDivisionError):
+        explorer.controls["n"].value = 0
+    assert gc.isenabled()
 
 
 def test_text_stays_text_and_is_its_own_still():

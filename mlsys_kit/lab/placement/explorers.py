@@ -1,6 +1,5 @@
 """Place by hand, watch a policy learn, and change the machine."""
 
-import functools
 from dataclasses import replace
 
 import torch
@@ -69,7 +68,6 @@ def what_if(problem: Problem, layers: int = 2) -> Explorer:
     with torch.device("meta"):
         expert = NMT(layers).expert
 
-    @functools.cache
     def draw(gpus: int, link_gb_per_s: float, memory_gb: float) -> list[object]:
         cluster = placement.gpus(gpus, memory_gb=memory_gb, link_gb_per_s=link_gb_per_s)
         other = replace(problem.on(cluster), expert=problem.by_module(expert(cluster.names)))
