@@ -37,7 +37,7 @@ def _tinted(text: str, tint: str | None) -> str:
 
 
 def _box(title: str, lines: Iterable[str], height_px: int = 520, note: str = "") -> str:
-    style = "margin:2px 0;font-size:12px;line-height:1.3;white-space:pre-wrap;overflow:auto"
+    style = "margin:2px 0;font-size:12px;line-height:1.3;white-space:pre-wrap;word-break:normal;overflow:auto"
     heading, body = f"<b>{html.escape(title)}</b> <small>{html.escape(note)}</small>", "\n".join(lines)
     code = f'<pre style="{style};max-height:{height_px}px">{body}</pre>'
     return f'<div style="flex:1;min-width:0">{heading}{code}</div>'

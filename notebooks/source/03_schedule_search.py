@@ -284,9 +284,9 @@ kernel
 # `kernel.as_torch_op()` goes inside a model, also under `torch.compile`.
 
 # %%
-print("predicted  measured  (ms)")
-for row in kernel.candidates.itertuples():
-    print(f"{1e3 * row.predicted_s:9.3f} {1e3 * row.measured_s:9.3f}  {row.output}: {row.schedule}")
+table = kernel.candidates[["output", "schedule", "predicted_s", "measured_s", "chosen"]]
+wide = table.style.set_properties(["schedule"], **{"max-width": "480px", "text-align": "left"})
+wide.format("{:.6f}", ["predicted_s", "measured_s"]).hide()
 
 # %% [markdown]
 # ## Limits

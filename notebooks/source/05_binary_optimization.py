@@ -251,8 +251,8 @@ explorers.layers(times)
 # %% [markdown]
 # The paper's figure is for patching, on a GPU of its day, in layers that it does not name, so compare it with
 # *patched*. Ours depend on how much of the time is index arithmetic: much of im2col, less of direct
-# convolution, and none of the matrix product. The table shows that torch's own convolutions are often still
-# faster. The technique speeds up the kernel that you have; it does not find a better algorithm.
+# convolution, and none of the matrix product. Choose `whole layer` in the table: torch's own convolutions are
+# often still faster. The technique speeds up the kernel that you have; it does not find a better algorithm.
 #
 # ### Break-even
 #

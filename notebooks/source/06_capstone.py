@@ -270,9 +270,9 @@ placed = replace(ranked, model=placement.apply(model, best))
 add("placement: stages spread", placed, repeats=9)
 
 # %% [markdown]
-# Expect little from this step on two cores. The other stages already used both, the reader needs some of one,
-# and a stage that gets one core runs at half its speed. Only the sweeps left a core idle. A difference that
-# is no larger than the whiskers is no difference.
+# On two cores, expect little from this step, or a loss. The other stages already used both, the reader needs
+# some of one, and a stage that gets one core runs at half its speed. Only the sweeps left a core idle. A
+# difference that is no larger than the whiskers is no difference.
 #
 # ## Does the order matter?
 #
