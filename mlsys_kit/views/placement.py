@@ -2,53 +2,53 @@
 
 import collections
 from collections.abc import Mapping
-from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
 from matplotlib.patches import Patch
 
 from mlsys_kit import placement
 from mlsys_kit.hardware import origin
 from mlsys_kit.placement import Placement, Problem
 from mlsys_kit.views.diagrams import Diagram, literal, new_graph
-from mlsys_kit.views.figures import COLOURS, GREY, Chart, bars, chart, lines, title
+from mlsys_kit.views.figures import COLOURS, GREY, Chart, bars, boxes, chart, legend, lines, title
 
 MAX_DRAWN_OPS = 400  # beyond this Graphviz is slow and its picture unreadable
 MAX_LABELLED_OPS = 16
 LETTERS_ACROSS = 75  # how many fit in the width of a timeline
 MAX_MODULE_ROWS = 24
-ACTIVITIES = {"forward": "#56B4E9", "backward": "#0072B2", "transfer": GREY}
-CRITICAL = "#D55E00"
+PIXELS = 1200  # across a timeline that is saved for print
+# The colour of each part of a device's lane, and its top and height.
+BANDS = {
+    "forward": (COLOURS[5], -0.3, 0.44),
+    "backward": (COLOURS[0], -0.3, 0.44),
+    "transfer": (GREY, 0.16, 0.14),
+    "critical path": (COLOURS[3], -0.41, 0.09),
+}
 
 
 def timeline(problem: Problem, devices: Mapping[str, str]) -> Chart:
     """One simulated step. A device's lane shows its ops, what it sends, and its part of the critical path."""
     table, names = placement.simulate(problem, devices), problem.cluster.names
-    table = table.assign(lane=table["device"].map(names.index))
+    table = table.assign(lane=table["device"].map({name: lane for lane, name in enumerate(names)}))
     figure, (panel,) = chart(problem.simulated_origin, height_in=1.5 + 0.45 * len(names), fast=True)
     figure.subplots_adjust(left=0.03 + 0.011 * max(map(len, names)), right=0.82)
-    bands = [
-        (activity, ACTIVITIES[activity], rows, *((0.16, 0.3) if activity == "transfer" else (-0.3, 0.14)))
-        for activity, rows in table.groupby("activity", sort=False)
-    ]
-    bands.append(("critical path", CRITICAL, table[table["critical"]], -0.41, -0.32))
-    is_small = len(problem.ops) <= MAX_LABELLED_OPS
-    for label, colour, rows, top, bottom in bands:
-        x = rows[["start_ms", "end_ms", "end_ms", "start_ms"]].to_numpy()
-        y = rows[["lane"]].to_numpy() + np.array([top, top, bottom, bottom])
-        boxes: Any = np.stack([x, y], axis=2)  # one array, or matplotlib converts each box by itself
-        panel.add_collection(PolyCollection(boxes, fc=colour, ec="white", lw=float(is_small), label=label))
-    step_ms = table["end_ms"].max()
-    has_room = table["end_ms"] - table["start_ms"] > step_ms * table["op"].str.len() / LETTERS_ACROSS
-    for row in table[has_room & (table["activity"] == "forward")].itertuples() if is_small else ():
-        middle = (row.start_ms + row.end_ms) / 2, row.lane - 0.07
-        panel.annotate(row.op, middle, ha="center", va="center", fontsize=9, parse_math=False)
+    step_ms, is_small = table["end_ms"].max(), len(problem.ops) <= MAX_LABELLED_OPS
+    parts = {**dict(list(table.groupby("activity"))), "critical path": table[table["critical"]]}
+    pixel_ms = (step_ms or 1) / PIXELS
+    for label in filter(parts.__contains__, BANDS):
+        rows, (colour, top, height) = parts[label], BANDS[label]
+        starts, ends = (rows[["start_ms", "end_ms"]].to_numpy(float).T / pixel_ms).round() * pixel_ms
+        seen = starts < ends  # so a lane has at most a box for each pixel, however large the graph
+        style: dict = {"facecolors": colour, "linewidths": float(is_small), "label": label}
+        boxes(panel, starts[seen], ends[seen], rows["lane"].to_numpy()[seen] + top, height, **style)
+    for row in table[table["activity"] == "forward"].itertuples() if is_small else ():
+        if row.end_ms - row.start_ms > step_ms * len(row.op) / LETTERS_ACROSS:
+            middle = (row.start_ms + row.end_ms) / 2, row.lane - 0.07
+            panel.annotate(row.op, middle, ha="center", va="center", fontsize=9, parse_math=False)
     panel.set_yticks(range(len(names)), names, parse_math=False)
     panel.set(xlim=(0, step_ms or 1), ylim=(len(names) - 0.5, -0.55), xlabel="time (ms)")
-    panel.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    legend(panel)
     title(panel, f"One step takes {step_ms:.4g} ms")
     return figure
 
@@ -108,9 +108,7 @@ def modules(problem: Problem, devices: Mapping[str, str]) -> Chart:
     panel.set_yticks(range(len(rows)), list(rows), parse_math=False)
     panel.set(xlabel="work (ms)", xlim=(0, None), ylim=(len(rows) - 0.4, -0.6))
     keys = [Patch(color=colour, label=name) for name, colour in colours.items()]
-    legend = panel.legend(handles=keys, frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    legend(panel, handles=keys)
     title(panel, "Where each module's ops run")
     return figure
 
@@ -119,10 +117,13 @@ def trials(problem: Problem, found: Placement) -> Chart:
     """What each method of a search reached. One that found nothing that fits is left out."""
     table = pd.DataFrame(map(vars, found.trials)).dropna(subset="cost_ms")
     figure, (panel,) = chart(problem.simulated_origin, height_in=1.3 + 0.2 * len(table), fast=True)
-    figure.subplots_adjust(left=0.14)
+    figure.subplots_adjust(left=0.14, right=0.82)
     bars(panel, table, "method", "cost_ms")
+    for bar, method in zip(panel.patches, table["method"], strict=True):
+        bar.set_color(COLOURS[5] if method == found.method else GREY)
+    panel.set_xlabel("step (ms)" if problem.objective == "step" else "busiest device (ms)")
     _mark(panel, max(placement.lower_bounds(problem)), "lower bound", vertical=True)
-    panel.legend(frameon=False, fontsize=9, loc="lower right")
+    legend(panel)
     title(panel, f"{found.method} wins")
     return figure
 
@@ -136,7 +137,7 @@ def training(problem: Problem, history: pd.DataFrame, evaluations: int) -> Chart
         _mark(panel, placement.evaluate(problem, problem.expert), "expert")
     panel.set(xlim=(0, evaluations), ylim=(0, None), xlabel="placements tried", ylabel="step (ms)")
     figure.subplots_adjust(right=0.95)
-    panel.legend(frameon=False, fontsize=9, ncols=3, loc="lower left")
+    legend(panel, "lower left", ncols=3)
     title(panel, f"Best so far: {history['best_ms'].min():.4g} ms")
     return figure
 
@@ -167,7 +168,7 @@ def learning(table: pd.DataFrame) -> Chart:
     lines(panel, curves, "evaluations", "best_ms", by="method", marker="")
     _mark(panel, table["expert_ms"].iloc[0], "expert")
     panel.set(xlabel="placements tried", ylabel="best step so far (ms)", ylim=(0, None))
-    panel.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    legend(panel)
     title(panel, "Learning to place NMT")
     return figure
 

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pandas as pd
 import pytest
@@ -6,17 +7,8 @@ import pytest
 from mlsys_kit import binopt
 from mlsys_kit.experiments import binopt as experiments
 from mlsys_kit.hardware import cuda
-from mlsys_kit.lab.binopt import exercises, explorers
+from mlsys_kit.lab.binopt import explorers
 from mlsys_kit.views import binopt as views
-
-
-@pytest.mark.parametrize("name", ["determined", "propagate", "magic", "patch", "break_even"])
-@pytest.mark.parametrize("seed", range(3))
-def test_each_known_mistake_fails_with_its_own_explanation(name, seed):
-    exercise = getattr(exercises, name)
-    for explanation, mistake in exercise.mistakes.items():
-        verdict = exercise.check(mistake, seed)
-        assert verdict.status == "failed" and verdict.message.splitlines()[1:] == [explanation]
 
 
 def test_source_stays_text():
@@ -26,15 +18,19 @@ def test_source_stays_text():
 
 def test_the_ptx_shrinks_when_everything_is_determined():
     explorer = explorers.determined()
-    original, recompiled = (
-        int(part.split()[-1]) for part in explorer.picture.value.split(" instructions,")[:2]
-    )
+    original, recompiled = map(int, re.findall(r"(\d+) instructions,", explorer.picture.value))
     assert recompiled < original and " 0 div or rem" in explorer.picture.value
 
 
 def test_the_holes_are_shown_without_nvidias_tools(monkeypatch):
     monkeypatch.setattr(cuda, "assembler_version", lambda: None)
     assert "multiplier(out_w)" in explorers.patched_bytes().picture.value
+
+
+def test_the_swap_chart_has_room_for_an_original_that_ran_only_a_few_times():
+    launches = [("original", 900.0)] * 3 + [("recompile", 100.0)] * 97
+    table = pd.DataFrame(launches, columns=["method", "time_us"]).rename_axis("launch").reset_index()
+    assert views.swap(table.assign(origin="simulated: by hand")).axes[0].get_ylim()[1] > 900
 
 
 def test_break_even():

@@ -1,6 +1,5 @@
 """Place by hand, watch a policy learn, and change the machine."""
 
-import functools
 from dataclasses import replace
 
 import torch
@@ -26,13 +25,14 @@ RECIPES = {"tuned": "rl", "plain": "rl-plain", "no learning": "rl-untrained"}
 def by_hand(problem: Problem, groups: dict[str, tuple[str, ...]] | None = None) -> Explorer:
     """A menu of devices for each group of modules. By default each op is a group."""
     members = groups or {op.name: (op.name,) for op in problem.ops}
+    group_of = problem.by_module({path: group for group in members for path in members[group]})
     work_ms, path_ms = placement.lower_bounds(problem)
     bounds = (
         f"Lower bounds: {work_ms:.3g} ms (the work, shared equally) and {path_ms:.3g} ms (the longest chain)."
     )
 
     def draw(**chosen: str) -> list[object]:
-        devices = problem.by_module({path: chosen[group] for group in members for path in members[group]})
+        devices = {op: chosen[group] for op, group in group_of.items()}
         return [views.timeline(problem, devices), bounds]
 
     return Explorer(draw, {group: choice(group, problem.cluster.names) for group in members})
@@ -68,12 +68,11 @@ def what_if(problem: Problem, layers: int = 2) -> Explorer:
     with torch.device("meta"):
         expert = NMT(layers).expert
 
-    @functools.cache
     def draw(gpus: int, link_gb_per_s: float, memory_gb: float) -> list[object]:
         cluster = placement.gpus(gpus, memory_gb=memory_gb, link_gb_per_s=link_gb_per_s)
         other = replace(problem.on(cluster), expert=problem.by_module(expert(cluster.names)))
         try:
-            best = placement.search(other, evaluations=4000, progress=False)
+            best = placement.search(other, evaluations=2000, progress=False)
         except placement.DoesNotFit as refusal:
             return [str(refusal)]
         peaks = placement.peak_memory(other, best.devices).values()
