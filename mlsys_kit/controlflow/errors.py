@@ -36,4 +36,8 @@ def user_line() -> str:
     frame: FrameType | None = sys._getframe()
     while frame and is_library(frame.f_code.co_filename):
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}" if frame else ""
+    if frame is None:
+        return ""
+    file = os.path.basename(frame.f_code.co_filename)
+    in_cell = file[:-3].isdigit() or file.startswith("<ipython-input")  # as Jupyter and IPython name them
+    return f"{'cell' if in_cell else file}, line {frame.f_lineno}"

@@ -189,10 +189,8 @@ views.swapping(experiments.swapping(QUICK))
 
 # %% [markdown]
 # In both panels, swapping goes on where memory would have ended. The paper's time stays flat because a GPU
-# has copy engines that take nothing from its kernels. Here swapping has two costs. Writing a file takes a
-# core, so it is free only when one is idle. And a loop that may swap runs as generated Python, without the
-# native code of lab 1, even at lengths that fit. That the two panels show similar milliseconds is chance: the
-# models and machines differ.
+# has copy engines that take nothing from its kernels. Here, writing a file takes a core, so it is free only
+# when one is idle. That the two panels show similar milliseconds is chance: the models and machines differ.
 #
 # **One training step with swapping.** Pages leave during the forward pass, and return during the backward.
 

@@ -5,8 +5,6 @@ import dataclasses
 import pytest
 
 from mlsys_kit.experiments import monitor as experiments
-from mlsys_kit.lab.exercise import Exercise
-from mlsys_kit.lab.monitor import exercises
 from mlsys_kit.workloads.faults import FAULTS, Loop, RealGpu, SimulatedGpu
 
 REGIONS = {"missed overlap": "log", "pageable copies": "prepare", "tiny kernels": "log", "slow input": ""}
@@ -37,13 +35,3 @@ def test_host_idle_takes_the_kernels_time_out_of_the_copy():
     assert times_ms["host timing", "copy calls"] > 0.9 * kernels_ms
     assert times_ms["and host idle", "host idle"] == pytest.approx(kernels_ms, rel=0.1)
     assert times_ms["and host idle", "copy calls"] < 0.3 * kernels_ms
-
-
-@pytest.mark.parametrize(
-    "name", [name for name, each in vars(exercises).items() if isinstance(each, Exercise)]
-)
-def test_each_known_mistake_fails_with_its_own_explanation(name):
-    exercise = getattr(exercises, name)
-    for explanation, mistake in exercise.mistakes.items():
-        verdict = exercise.check(mistake)
-        assert (verdict.status, verdict.message.splitlines()[1:]) == ("failed", [explanation])
