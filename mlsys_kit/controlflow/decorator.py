@@ -21,12 +21,15 @@ from mlsys_kit.controlflow.program import Program
 from mlsys_kit.controlflow.swap import DEFAULT_BUDGET_BYTES
 from mlsys_kit.controlflow.torch_internals import pytree
 from mlsys_kit.controlflow.trace import trace
+from mlsys_kit.controlflow.trace_control import Blank
 from mlsys_kit.controlflow.tracer import active
-from mlsys_kit.controlflow.watch import Snapshot, Watch, constant_key, signature
+from mlsys_kit.controlflow.watch import Snapshot, Watch, signature
+from mlsys_kit.hardware.reach import constant_key
 
 EXECUTORS = ("auto", "compiled", "dataflow")
 MAX_SIGNATURES = 128
 MAX_TRACES_PER_SIGNATURE = 8
+_LEAVES = (torch.Tensor, int, float, torch.nn.Module)
 
 Path = Program | str  # a string says why the function runs as plain Python
 
@@ -117,9 +120,7 @@ class Function:
         return Explanation.of(executor.name, executor.path, executor.in_flight(), executor.notes(), transfers)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Path, list[torch.Tensor]]:
-        flat = not kwargs and all(
-            isinstance(arg, torch.Tensor | int | float | torch.nn.Module) for arg in args
-        )
+        flat = not kwargs and all(isinstance(arg, _LEAVES) for arg in args)
         leaves, structure = (args, None) if flat else pytree.tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         key = (_modes(), structure, *map(_leaf_key, leaves))
@@ -225,4 +226,4 @@ def _leaf_key(leaf: Any) -> Any:
         return signature(leaf)
     if isinstance(leaf, types.MethodType):  # made anew at each mention
         return id(leaf.__self__), leaf.__func__
-    return constant_key(leaf) or id(leaf)
+    return constant_key(leaf) or (Blank if isinstance(leaf, Blank) else id(leaf))

@@ -2,13 +2,9 @@
 
 import os
 import sys
-import sysconfig
 from types import FrameType
 
-import torch
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_OURS = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+from mlsys_kit.hardware.reach import is_library
 
 
 class TraceError(TypeError):
@@ -24,12 +20,6 @@ class Untraceable(Exception):
     def __init__(self, reason: str, line: str | None = None) -> None:
         line = user_line() if line is None else line
         super().__init__(f"{reason} ({line})" if line else reason)
-
-
-def is_library(filename: str) -> bool:
-    """Whether the code is Python's, torch's or this package's."""
-    standard = filename.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in filename
-    return standard or filename.startswith(_OURS)
 
 
 def user_line() -> str:

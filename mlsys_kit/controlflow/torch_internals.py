@@ -134,18 +134,6 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def module_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
-    """The dicts in which a module keeps what decides its forward pass, besides plain attributes."""
-    return [
-        module._parameters,
-        module._buffers,
-        module._modules,
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_hooks,
-    ]
-
-
 class _Dispatched(Exception):
     pass
 

@@ -1,11 +1,9 @@
 """A Python function to one graph that holds its forward and its backward pass."""
 
-import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from mlsys_kit.controlflow import ops
@@ -15,23 +13,7 @@ from mlsys_kit.controlflow.graph import Graph, Op, Region, Value, all_ops
 from mlsys_kit.controlflow.torch_internals import pytree
 from mlsys_kit.controlflow.trace_control import Blank, call
 from mlsys_kit.controlflow.tracer import Tracer
-
-# Python values that mean the same whenever they are equal.
-CONSTANTS = (
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    type(None),
-    range,
-    np.generic,
-    enum.Enum,
-    torch.dtype,
-    torch.device,
-    Blank,
-)
+from mlsys_kit.hardware.reach import CONSTANTS
 
 
 @dataclass(frozen=True)
@@ -62,7 +44,7 @@ def trace(
         result = call(tracer, function, *(arguments.get(k, leaf) for k, leaf in enumerate(leaves)))
         returned, structure = pytree.tree_flatten(result)
         for leaf in returned:
-            if not isinstance(leaf, (torch.Tensor, *CONSTANTS)):
+            if not isinstance(leaf, (torch.Tensor, Blank, *CONSTANTS)):
                 raise Untraceable(f"it returns a {type(leaf).__name__}, which is not a registered pytree")
         if tracer.sites.unused:
             raise TraceError(f"the device map names {min(tracer.sites.unused)!r}, which is not a call here.")

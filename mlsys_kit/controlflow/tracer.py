@@ -17,10 +17,11 @@ import torch
 from mlsys_kit.controlflow import indexing, ops, python_numbers
 from mlsys_kit.controlflow import torch_internals as internals
 from mlsys_kit.controlflow.devices import Site, Sites
-from mlsys_kit.controlflow.errors import TraceError, Untraceable, is_library, user_line
+from mlsys_kit.controlflow.errors import TraceError, Untraceable, user_line
 from mlsys_kit.controlflow.graph import Node, Op, Region, Value
 from mlsys_kit.controlflow.ops import aten
 from mlsys_kit.controlflow.torch_internals import FakeTensor, FunctionalTensor, pytree
+from mlsys_kit.hardware.reach import is_library
 
 active: contextvars.ContextVar["Tracer | None"] = contextvars.ContextVar("tracer", default=None)
 

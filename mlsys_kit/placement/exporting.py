@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
+from mlsys_kit.hardware.reach import Place, Reach
 from mlsys_kit.placement import private
+from mlsys_kit.placement.held import EVERY_MODULE_HAS, Held
 from mlsys_kit.placement.private import tensors
 from mlsys_kit.placement.settings import Settings
-
-_EVERY_MODULE_HAS = vars(nn.Module()).keys()
 
 
 def export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
@@ -33,18 +33,19 @@ def export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> E
             blank = torch.empty_like(x, device="cpu", requires_grad=x.requires_grad)
             return nn.Parameter(blank, x.requires_grad) if isinstance(x, nn.Parameter) else blank
 
-        plain = [value for _, value in _attributes(model) if isinstance(value, Tensor)]
+        plain = [x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor)]
         model = _copy(model, {id(tensor): stand_in(tensor) for tensor in (*state, *plain)})
         args, kwargs = private.tree_map_only(Tensor, stand_in, (args, kwargs))
-    program, assigned, carried = _export_once(model, args, kwargs)
-    before = dict(_attributes(model))
-    if not all(isinstance(before.get(path), Tensor) for path in assigned):
+    names = Reach([model]).names
+    program, assigned, carried = _export_once(model, names, args, kwargs)
+    before = Held(model, names).attributes()
+    if not all(path in before and isinstance(before[path].value, Tensor) for path in assigned):
         # Only the next call shows whether these are caches, notes for the user, or state.
-        later = _copy(model, {})
-        for path, value in assigned.items():
-            module, _, name = path.rpartition(".")
-            setattr(later.get_submodule(module), name, private.tree_map_only(Tensor, _blank, value))
-        _, _, carried = _export_once(later, args, kwargs)
+        with _lent(model, names):
+            for route in assigned.values():
+                for place in route:
+                    place.write(private.tree_map_only(Tensor, _blank, place.value))
+            _, _, carried = _export_once(model, names, args, kwargs)
     if carried:
         raise ValueError(
             f"The forward pass carries {carried[0]} from call to call, which a trace cannot. "
@@ -68,28 +69,34 @@ def refuse_lazy(model: nn.Module) -> None:
 
 
 def _export_once(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[ExportedProgram, dict[str, Any], list[str]]:
-    """The program, the plain attributes that the forward pass put tensors in, and those that it also read."""
+    model: nn.Module, names: set[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[ExportedProgram, dict[str, list[Place]], list[str]]:
+    """The program, the attributes that the forward pass put tensors in, and those that it also read.
+
+    Each assigned one comes with those that lead to it, since the pass may have made their objects too.
+    """
     before: dict[str, list[Tensor]] = {}
-    assigned: dict[str, Any] = {}
+    assigned: dict[str, list[Place]] = {}
 
     def note_tensors(traced: nn.Module, _args: Any) -> None:
-        before.update((path, tensors(value)) for path, value in _attributes(traced))
+        before.update(Held(traced, names).tensors())
 
     def note_assignments(traced: nn.Module, _args: Any, _output: Any) -> None:
         weights = set(map(id, traced.parameters()))  # which nn.LSTM also lists in an attribute
-        for path, value in _attributes(traced):
-            if set(map(id, tensors(value))).difference(weights, map(id, before.get(path, ()))):
-                assigned[path] = value
+        after = Held(traced, names)
+        for path, place in after.attributes().items():
+            if set(map(id, tensors(place.value))).difference(weights, map(id, before.get(path, ()))):
+                steps = filter(after.is_attribute, after.route(place))
+                assigned[path] = [step._replace(value=_copy_containers(step.value)) for step in steps]
 
-    held = {path: set(map(id, tensors(value))) for path, value in _attributes(model)}
+    held = Held(model, names)
+    given = held.tensors()
     with (
-        _lent(model),
+        _lent(model, names),
         model.register_forward_pre_hook(note_tensors, prepend=True),
         model.register_forward_hook(note_assignments),
         model.register_forward_hook(_refuse_custom_backward),
-        model.register_forward_hook(functools.partial(_refuse_counters, Settings(model).numbers)),
+        model.register_forward_hook(functools.partial(_refuse_counters, held.numbers(), names)),
         torch.inference_mode(False),
         torch.enable_grad(),  # or the model's own no_grad regions would leave no mark
         _RefuseUntraced(),
@@ -100,24 +107,32 @@ def _export_once(
     leaves = program.graph.find_nodes(op="placeholder")
     specs = zip(leaves, program.graph_signature.input_specs, strict=True)
     read = {id(program.constants.get(spec.target or "")) for leaf, spec in specs if leaf.users}
-    return program, assigned, [path for path in assigned if not read.isdisjoint(held.get(path, ()))]
+    return program, assigned, [path for path in assigned if read & set(map(id, given.get(path, ())))]
 
 
 @contextlib.contextmanager
-def _lent(model: nn.Module) -> Iterator[None]:
-    """Export leaves copies in place of a module's lists and dicts, which would part them from the user's."""
+def _lent(model: nn.Module, names: set[str]) -> Iterator[None]:
+    """Leaves the model, and the objects that it holds, as they were.
+
+    Export puts copies in place of a module's lists and dicts, and the forward pass may store fake tensors.
+    """
     originals = [(module, dict(vars(module))) for module in model.modules()]
+    undo = Held(model, names).undoing()
     try:
         for module, attributes in originals:
-            own = {name: value for name, value in attributes.items() if name not in _EVERY_MODULE_HAS}
-            vars(module).update(private.tree_map(lambda x: x, own, is_leaf=lambda x: type(x) is torch.Size))
+            own = {name: value for name, value in attributes.items() if name not in EVERY_MODULE_HAS}
+            vars(module).update(_copy_containers(own))
             if _averages_all_batches(module):
                 vars(module)["forward"] = functools.partial(_cumulative_batch_norm, module)
         yield
     finally:
-        for module, attributes in originals:
-            vars(module).clear()
+        undo()
+        for module, attributes in originals:  # export also copies those that no code names
             vars(module).update(attributes)
+
+
+def _copy_containers(value: Any) -> Any:
+    return private.tree_map(lambda x: x, value, is_leaf=lambda x: type(x) is torch.Size)
 
 
 def _averages_all_batches(module: Any) -> bool:
@@ -155,16 +170,11 @@ class _RefuseUntraced(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    for path, module in model.named_modules():
-        for name, value in vars(module).items():
-            if name not in _EVERY_MODULE_HAS:
-                yield f"{path}.{name}".lstrip("."), value
-
-
-def _refuse_counters(before: dict[str, Any], model: nn.Module, _args: Any, _output: Any) -> None:
+def _refuse_counters(
+    before: dict[str, Any], names: set[str], model: nn.Module, _args: Any, _output: Any
+) -> None:
     """A trace runs no Python, so `self.calls += 1` would silently stop counting."""
-    for path, value in Settings(model).numbers.items():
+    for path, value in Held(model, names).numbers().items():
         if before.get(path, value) != value:
             raise ValueError(
                 f"The forward pass changes {path}, which a trace cannot. Make it a buffer or, if only the "

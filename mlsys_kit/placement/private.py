@@ -60,12 +60,6 @@ def table_of(module: nn.Module, name: str) -> Mapping[str, Any]:
     return next(table for table in (module._parameters, module._buffers, vars(module)) if name in table)
 
 
-def tables(module: nn.Module) -> tuple[dict[Any, Any], ...]:
-    """The dicts in which a module keeps what decides its forward pass, besides plain attributes."""
-    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
-    return module._parameters, module._buffers, module._modules, *hooks
-
-
 def is_lazy(module: nn.Module) -> bool:
     """Whether it has yet to be called, even if a checkpoint has given it weights."""
     return "_initialize_hook" in vars(module)

@@ -4,13 +4,16 @@ import dataclasses
 import importlib
 import pickle
 import random
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from mlsys_kit import controlflow as cf
+from mlsys_kit.controlflow import watch
 from tests.controlflow.support import assert_same, leaf
 
 
@@ -139,6 +142,53 @@ def test_arrays_sets_and_the_default_device_are_watched():
     assert function() == 15
     with torch.device("meta"):
         assert function().is_meta
+
+
+class Scaled(list):
+    scale = 2
+
+
+# What the function captures, how it reads that, and a change.
+CHANGES = {
+    "order": (lambda: {"a": 2, "b": 3}, lambda c: next(iter(c.values())), lambda c: c.update(a=c.pop("a"))),
+    "UserDict": (lambda: UserDict(a=2), lambda c: c["a"], lambda c: c.update(a=3)),
+    "made-up name": (
+        lambda: SimpleNamespace(z=2),
+        lambda c: getattr(c, chr(122)),
+        lambda c: vars(c).update(z=3),
+    ),
+    "first attribute": (SimpleNamespace, lambda c: 1 + hasattr(c, "a"), lambda c: setattr(c, "a", 3)),
+    "a list's attribute": (Scaled, lambda c: c.scale, lambda c: setattr(c, "scale", 3)),
+}
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_change_inside_a_captured_object_is_not_ignored(case):
+    make, read, change = CHANGES[case]
+    held, x = make(), torch.ones(())
+    function = cf.function(lambda x: x * read(held))
+    first = function(x)
+    change(held)
+    assert function(x) == read(held) != first and function.explain().executor == "compiled"
+
+
+def test_what_the_function_does_not_read_costs_no_new_trace():
+    layer, x, inputs = torch.nn.Linear(2, 2), torch.ones(2), set()
+    options = SimpleNamespace(scale=2.0)
+    function = cf.function(lambda x, array: layer(x) * options.scale)
+    for layer._steps in range(3):
+        options.scale = float("2")
+        inputs.add(function.graph(x, cf.TensorArray(2)).structured.inputs)
+    assert len(inputs) == 1
+
+
+def test_an_installed_package_has_its_flags_watched_but_is_not_explored(tmp_path):
+    path = tmp_path / "site-packages" / "installed.py"
+    package = {"__file__": str(path), "SCALE": 2, "TABLE": np.ones(watch.MAX_ARRAY_BYTES + 1, np.uint8)}
+    exec("def scaled(x): return x * SCALE * int(TABLE[0])", package)
+    function = cf.function(package["scaled"])
+    for package["SCALE"] in (2, 3):
+        assert function(torch.ones(())) == package["SCALE"] and function.explain().executor == "compiled"
 
 
 def test_tracing_in_threads_leaves_torchs_flags_alone():

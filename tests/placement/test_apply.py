@@ -205,6 +205,14 @@ class Shared:
     scale = 2
 
 
+def first_slope(layers):
+    return next(iter(layers.values())).weight
+
+
+def move_to_end(layers):
+    layers["a"] = layers.pop("a")
+
+
 OPTIONS = {"scale": 2}
 
 # What the model holds, how its forward pass reads that, and a change.
@@ -213,6 +221,7 @@ CHANGES = {
     "length": (lambda: [[1], []], lambda c: len(c[0]), lambda c: c[1].append(c[0].pop())),
     "dict": (lambda: {"a": {"b": 2}}, lambda c: c["a"]["b"], lambda c: c["a"].update(b=3)),
     "key": (lambda: {"a": 2}, lambda c: c.get("b", 1), lambda c: c.update(b=c.pop("a"))),
+    "order": (lambda: nn.ModuleDict({"a": nn.PReLU(4), "b": nn.PReLU(4, 2)}), first_slope, move_to_end),
     "set": (lambda: {"a"}, lambda c: 1 + ("b" in c), lambda c: c.add("b")),
     "object": (lambda: SimpleNamespace(a=2), lambda c: c.a, lambda c: setattr(c, "a", 3)),
     "new name": (SimpleNamespace, lambda c: getattr(c, chr(97), 1), lambda c: setattr(c, "a", 3)),
@@ -329,6 +338,12 @@ def cached_by_size(m, x):
     return m.f(x) + m.kept.setdefault(len(x), torch.arange(4.0))
 
 
+def under_a_made_up_name(m, x):
+    y = m.f(x) + getattr(m, f"_h{len(x)}", 0)
+    setattr(m, f"_h{len(x)}", y.detach())
+    return y
+
+
 def counted(m, x):
     m.kept["calls"] += 1
     return m.f(x) * m.kept["calls"]
@@ -357,6 +372,7 @@ def averaged(m, x):
         (recurrent, None, "carries kept"),
         (recurrent, torch.zeros(6, 4), "carries kept"),
         (remembered, [], "carries kept"),
+        (under_a_made_up_name, None, "carries _h6"),
         (counted, {"calls": 0}, r"changes kept\['calls'\]"),
         (flagged, True, "changes kept"),
         (reversed_by_hook, None, "drops a hook"),
@@ -376,6 +392,69 @@ def test_a_cache_or_a_note_is_not_state(body, kept):
     plain, placed = copy.deepcopy(model), placement.apply(model, {"f.linear": "cpu:0"})
     for x in (rows(), rows()):
         same(step(placed, (x,)), step(plain, (x,)))
+
+
+@dataclass(slots=True)
+class Memory:
+    h: object = None
+
+
+def carried_inside(m, x):
+    y = m.f(x) if m.state.h is None else m.f(x) + m.state.h
+    m.state.h = y.detach()
+    return y
+
+
+def listed_inside(m, x):
+    m.state.h.append(m.f(x).detach())
+    return m.f(x) + sum(m.state.h)
+
+
+def carried_in_a_new_object(m, x):
+    y = m.f(x) if m.state is None else m.f(x) + m.state.h
+    m.state = Memory(y.detach())
+    return y
+
+
+def carried_in_a_new_attribute(m, x):
+    y = m.f(x) + getattr(m.state, "h", 0)
+    m.state.h = y.detach()
+    return y
+
+
+@pytest.mark.parametrize(
+    ("body", "state"),
+    [
+        (carried_inside, SimpleNamespace(h=None)),
+        (carried_inside, SimpleNamespace(h=torch.zeros(6, 4))),
+        (carried_inside, Memory()),
+        (listed_inside, Memory([])),
+        (carried_in_a_new_object, None),
+        (carried_in_a_new_object, Memory(torch.zeros(6, 4))),
+        (carried_in_a_new_attribute, SimpleNamespace()),
+    ],
+)
+def test_a_tensor_carried_inside_an_object_is_refused_and_the_object_is_left_alone(body, state):
+    model, h, text = Model(body, f=linear(), state=state), getattr(state, "h", None), repr(state)
+    with pytest.raises(ValueError, match=r"carries state\.h from"):
+        placement.apply(model, {"f.linear": "cpu:0"})(rows())
+    assert model.state is state and getattr(state, "h", None) is h and repr(state) == text
+
+
+def test_a_cache_or_a_note_inside_an_object_is_not_state():
+    def body(m, x):
+        if m.state.cache is None:
+            m.state.cache = torch.arange(4.0)
+        m.state.note = m.f(x) * m.state.scale + m.state.cache
+        return 2 * m.state.note
+
+    state = SimpleNamespace(cache=None, scale=torch.randn(4), lock=threading.Lock())
+    model, x = Model(body, f=linear(), state=state), rows()
+    placed = placement.apply(model, {"f.linear": "cpu:0"})
+    first = placed(x)
+    assert state.cache is None and not hasattr(state, "note")
+    same(first, model(x))
+    same(placed(x), first)
 
 
 def test_arguments_of_the_wrong_kind_are_named():
