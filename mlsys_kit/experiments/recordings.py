@@ -16,7 +16,6 @@ from mlsys_kit.hardware.files import write_atomically
 
 MAX_BYTES = 32_000_000  # the largest table, of every schedule's time, takes under 2 MB
 _PACKAGES = ("mlsys-kit", "torch", "triton", "cuda-bindings", "llvmlite", "numba")
-_MEASURED = "measured: "
 
 
 class Recording(msgspec.Struct, kw_only=True):
@@ -29,13 +28,9 @@ class Recording(msgspec.Struct, kw_only=True):
     @property
     def table(self) -> pd.DataFrame:
         """What was measured then is recorded now, whatever the file calls it."""
-
-        def relabel(label: str) -> str:
-            is_measured = label.startswith(_MEASURED)
-            return origin.recorded(label.removeprefix(_MEASURED), str(self.date)) if is_measured else label
-
         table = pd.DataFrame(self.columns)
-        return table.assign(origin=table["origin"].astype(str).map(relabel))
+        labels = [origin.as_recorded(str(label), str(self.date)) for label in self.columns["origin"]]
+        return table.assign(origin=labels)
 
 
 def path(data: Path, name: str) -> Path:
@@ -44,7 +39,7 @@ def path(data: Path, name: str) -> Path:
 
 def write(file: Path, table: pd.DataFrame, hardware: str) -> None:
     """Refuses a table that was not measured on `hardware`."""
-    if not any(label.startswith(_MEASURED) and hardware in label for label in table["origin"]):
+    if not any(label.startswith(origin.MEASURED) and hardware in label for label in table["origin"]):
         raise ValueError(f"nothing in it was measured on {hardware}: {'; '.join(table['origin'].unique())}")
     columns = {str(name): column.tolist() for name, column in table.items()}
     recording = Recording(

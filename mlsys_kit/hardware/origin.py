@@ -2,13 +2,20 @@
 
 from mlsys_kit.hardware.devices import describe
 
+MEASURED = "measured: "
+
 
 def measured(device: object = "cpu") -> str:
-    return f"measured: {describe(device)}"
+    return MEASURED + describe(device)
 
 
 def recorded(hardware: str, date: str) -> str:
     return f"recorded: {hardware}, {date}"
+
+
+def as_recorded(label: str, date: str) -> str:
+    """A label as read back from a file. What was measured then is recorded now; the rest stay as they are."""
+    return recorded(label.removeprefix(MEASURED), date) if label.startswith(MEASURED) else label
 
 
 def simulated(model: str) -> str:

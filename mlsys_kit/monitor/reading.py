@@ -197,6 +197,5 @@ def _own_logs(document: _Document) -> list[RankLog]:
         )
     logs = msgspec.json.decode(document.ranks, type=list[RankLog])
     for log in logs:
-        if log.origin.startswith("measured: "):  # but no longer here and now
-            log.origin = origin.recorded(log.origin.removeprefix("measured: "), log.date)
+        log.origin = origin.as_recorded(log.origin, log.date)
     return logs

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from mlsys_kit.hardware.origin import recorded, simulated
+from mlsys_kit.hardware.origin import as_recorded, simulated
 from mlsys_kit.placement.clusters import Cluster, Device, Link, gpus
 from mlsys_kit.placement.list_scheduling import by_urgency
 from mlsys_kit.placement.problem import FORMAT_VERSION, Edge, Objective, Op, Placement, Problem
@@ -85,9 +85,8 @@ def _ours(data: dict[str, Any]) -> Problem | Placement:
     if data.get("cost_ms", 0) is None:  # a placement made by hand has no cost, and JSON has no NaN
         data["cost_ms"] = math.nan
     found: Problem | Placement = msgspec.convert({**data, "stopwatch": None}, _OURS[data["format"]])
-    if isinstance(found, Problem) and found.origin.startswith("measured: "):  # but not now
-        hardware = found.origin.removeprefix("measured: ")
-        return replace(found, origin=recorded(hardware, data.get("saved", "undated")))
+    if isinstance(found, Problem):
+        return replace(found, origin=as_recorded(found.origin, data.get("saved", "undated")))
     return found
 
 
