@@ -6,7 +6,7 @@ from mlsys_kit.schedule.cpu.builder import Builder, Vector
 
 _INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "sin": "sin", "cos": "cos", "pow": "pow", "fma": "fmuladd"}
-_COMPARISONS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
+FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4
 
@@ -31,8 +31,8 @@ class Maths:
             return self.builder.emit(f"{_INSTRUCTIONS[function]} {self.kind} {', '.join(values)}")
         if function in _INTRINSICS:
             return self.builder.intrinsic(_INTRINSICS[function], self.kind, *values)
-        if function in _COMPARISONS:
-            return self.choose(_COMPARISONS[function], values[0], values[1], 1.0, 0.0)
+        if function in FLOAT_COMPARISONS:
+            return self.choose(FLOAT_COMPARISONS[function], values[0], values[1], 1.0, 0.0)
         return getattr(self, function)(*values)
 
     def neg(self, x: str) -> str:

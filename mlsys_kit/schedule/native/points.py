@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 import torch
 
 from mlsys_kit.schedule.cpu.builder import SCALARS, Builder, Int, Vector
-from mlsys_kit.schedule.cpu.maths import Maths
+from mlsys_kit.schedule.cpu.maths import FLOAT_COMPARISONS, Maths
 from mlsys_kit.schedule.native import ir
 from mlsys_kit.schedule.native.ir import Buffer, Expr, View
 
 IN_MEMORY = {**SCALARS, torch.bool: "i8", ir.ADDRESS: "i64"}
 _IN_REGISTERS = {**IN_MEMORY, torch.bool: "i1"}
-_ORDERED = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
 _ROUNDINGS = ("floor", "ceil", "trunc", "roundeven", "copysign")
 _ON_INTEGERS = {"div": "sdiv", "fmod": "srem"} | {
     name: name for name in ("add", "sub", "mul", "and", "or", "xor")
@@ -156,8 +155,8 @@ class Point:
         if function == "where":
             return build.select(kind, *operands)
         if dtype.is_floating_point:
-            if function in _ORDERED:
-                return build.emit(f"fcmp {_ORDERED[function]} {listed}")
+            if function in FLOAT_COMPARISONS:
+                return build.emit(f"fcmp {FLOAT_COMPARISONS[function]} {listed}")
             if function in _ROUNDINGS:
                 return build.intrinsic(function, kind, *operands)
             return (
@@ -165,7 +164,7 @@ class Point:
                 if function == "fmod"
                 else Maths(build, kind)(function, *operands)
             )
-        if function in _ORDERED:
+        if function in FLOAT_COMPARISONS:
             signedness = "" if function in ("eq", "ne") else "u" if dtype == torch.bool else "s"
             return build.emit(f"icmp {signedness}{function} {listed}")
         if dtype == torch.bool and function in _ON_BOOLEANS:
