@@ -13,6 +13,7 @@ from mlsys_kit import placement
 from mlsys_kit.experiments.papers import published
 from mlsys_kit.hardware import origin
 from mlsys_kit.hardware.devices import core_count
+from mlsys_kit.hardware.seeding import seeded
 from mlsys_kit.hardware.timing import compare, measure
 from mlsys_kit.workloads import loops
 from mlsys_kit.workloads.spread_loops import Pipeline, StackedLSTM, count_everywhere
@@ -262,8 +263,7 @@ def _devices(device: str, count: int) -> list[str]:
 
 
 def _seeded(make: Callable[..., Any], *arguments: Any) -> Any:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+    with seeded(0):
         return make(*arguments)
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mlsys_kit.hardware.devices import default_device
+from mlsys_kit.hardware.seeding import seeded
 from mlsys_kit.placement.baselines import equal_work_split
 from mlsys_kit.placement.contest import Contest
 from mlsys_kit.placement.policy import Policy, features
@@ -82,8 +83,7 @@ def learn(contest: Contest, recipe: Recipe = TUNED) -> None:
             priors = warm.anywhere(groups)
         else:
             priors = warm.near(start.device, groups, strays=(groups / 2) ** rng.random())
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(int(rng.integers(2**31)))
+        with seeded(int(rng.integers(2**31))):
             policy = Policy(inputs, *(torch.tensor(prior, dtype=torch.float32) for prior in priors))
         found = _round(contest, policy.to(default_device()), recipe)
         if contest.spent >= 1:

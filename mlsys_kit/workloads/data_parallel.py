@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from mlsys_kit.hardware.seeding import seeded
 from mlsys_kit.monitor import region
 from mlsys_kit.workloads.shares import rank_and_count, shares
 
@@ -35,8 +36,7 @@ class Training:
         self, batch: int = 4096, skew: float = 0.0, read_s: float = 0.0, workers: int = 0, device: str = "cpu"
     ) -> None:
         rank, ranks = rank_and_count()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded(0):
             inputs = torch.randn(8, batch, FEATURES)
             labels = (inputs @ torch.randn(FEATURES, CLASSES)).argmax(-1)
             layers = nn.Linear(FEATURES, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mlsys_kit import controlflow as cf
+from mlsys_kit.hardware.seeding import seeded
 
 
 class VariableLengthLSTM(nn.Module):
@@ -129,8 +130,7 @@ WORKLOADS = ("lstm", "decoder", "conjugate gradient", "ode", "experts")
 
 def workload(name: str, width: int = 32, length: int = 50, device: str = "cpu", seed: int = 0) -> Workload:
     """One of `WORKLOADS` with seeded data. `length` sets, roughly, how many trips its loop makes."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+    with seeded(seed):
         model: nn.Module
         if name == "lstm":
             model = VariableLengthLSTM(width, width)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from mlsys_kit import placement
+from mlsys_kit.hardware.seeding import seeded
 from mlsys_kit.placement import Cluster, Device, Edge, Link, Op, Problem
 from mlsys_kit.workloads.translation import NMT, Transformer
 from mlsys_kit.workloads.vision import Classifier, Inception, ResNet
@@ -56,7 +57,6 @@ def build(name: str) -> tuple[Model, Sequence[torch.Tensor]]:
     """A workload's model and example inputs, the same every time."""
     if name not in WORKLOADS:
         raise ValueError(f"No workload is called {name!r}. There are: {', '.join(WORKLOADS)}.")
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
+    with seeded(0):
         model = WORKLOADS[name].make()
         return model, model.example(*WORKLOADS[name].sizes)
