@@ -56,6 +56,9 @@ def read(file: Path) -> Recording:
         recording = msgspec.convert(json.loads(file.read_bytes()), Recording)
         if "origin" not in recording.columns or len(set(map(len, recording.columns.values()))) > 1:
             raise ValueError("it needs columns of one length, and `origin` among them")
+        for name, column in recording.columns.items():
+            if len({isinstance(value, str) for value in column if value is not None}) > 1:
+                raise ValueError(f"its column {name!r} mixes text and numbers")
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise ValueError(f"{file} is not a recording, as plain JSON of version 1: {error}") from None
     return recording

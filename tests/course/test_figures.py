@@ -187,6 +187,10 @@ def test_a_recording_reads_as_an_editor_saves_it(encoding, tmp_path):
         (lambda text: text.replace(b'"version":1', b'"version":2'), "$.version"),
         (lambda text: text.replace(b'"origin"', b'"source"'), "origin"),
         (lambda text: text.replace(b'"batch":[', b'"batch":[1,'), "one length"),
+        (
+            lambda text: re.sub(rb'"batch":\[[^,]+', b'"batch":["many"', text),
+            "'batch' mixes text and numbers",
+        ),
         (lambda text: b"[" * 100_000, "recursion"),
         (lambda text: text + b" " * recordings.MAX_BYTES, "larger than"),
         (gzip.compress, "plain JSON"),
