@@ -1,11 +1,15 @@
+import ctypes
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 # Test processes share the cores, so idle OpenMP threads must not spin. Torch reads this when it loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
+
+from mlsys_kit.hardware import threads
 
 
 def pytest_runtest_setup(item):
@@ -18,6 +22,17 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLSYS_KIT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def heap(monkeypatch):
+    """Generated code gets no memory from `malloc` while this `is_full`."""
+    real, heap = ctypes.CDLL(None).malloc, SimpleNamespace(is_full=True)
+    real.restype, real.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    malloc = ctypes.CFUNCTYPE(real.restype, *real.argtypes)(lambda size: None if heap.is_full else real(size))
+    symbols = threads.symbols() | {"malloc": ctypes.cast(malloc, ctypes.c_void_p).value}
+    monkeypatch.setattr(threads, "symbols", lambda: symbols)
+    yield heap
 
 
 @pytest.fixture(scope="session")

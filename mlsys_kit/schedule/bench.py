@@ -1,5 +1,6 @@
 """Build, check and time schedules of one nest on real tensors. Every search runs on this."""
 
+import contextlib
 import math
 import time
 from collections.abc import Iterable
@@ -50,12 +51,13 @@ class Bench:
         return self.steps.setdefault(repr(schedule), Step(self.nest, schedule, self.device))
 
     def compile_ahead(self, schedules: Iterable[Schedule]) -> None:
-        """Triton takes half a second for a kernel, mostly without the GIL, and keeps what it has compiled."""
+        """Triton is slow to compile, but lets go of the GIL for much of it, and keeps what it compiled."""
 
         def compile_one(schedule: Schedule) -> None:
             start_s = time.perf_counter()
-            for function in self.step(schedule).functions:
-                function.compile(self.device.arch)  # type: ignore[union-attr]
+            with contextlib.suppress(Exception):  # the trial compiles it again, and raises what is real
+                for function in self.step(schedule).functions:
+                    function.compile(self.device.arch)  # type: ignore[union-attr]
             self._compiling_s[repr(schedule)] = time.perf_counter() - start_s
 
         if self.device.is_gpu:

@@ -1,7 +1,6 @@
 """What only the native path could get wrong: what it takes on, its memory, and its updates in place."""
 
 import _thread
-import ctypes
 import gc
 import random
 import threading
@@ -13,7 +12,6 @@ import torch
 
 from mlsys_kit import controlflow as cf
 from mlsys_kit.controlflow import native
-from mlsys_kit.hardware import threads
 from mlsys_kit.schedule.native import costs
 from mlsys_kit.workloads import loops
 from tests.controlflow.support import assert_same
@@ -259,12 +257,7 @@ def test_other_threads_run_meanwhile_and_an_inner_loop_can_be_interrupted():
         function(torch.ones(3))
 
 
-def test_a_product_without_scratch_memory_raises_and_the_loop_works_afterwards(monkeypatch):
-    real, is_full = ctypes.CDLL(None).malloc, True
-    real.restype, real.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
-    malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(lambda size: None if is_full else real(size))
-    symbols = threads.symbols() | {"malloc": ctypes.cast(malloc, ctypes.c_void_p).value}
-    monkeypatch.setattr(threads, "symbols", lambda: symbols)
+def test_a_product_without_scratch_memory_raises_and_the_loop_works_afterwards(monkeypatch, heap):
     monkeypatch.setattr(costs, "lost_s", lambda _: 0)
 
     def program(x, w):
@@ -273,5 +266,5 @@ def test_a_product_without_scratch_memory_raises_and_the_loop_works_afterwards(m
     function, x, w = cf.function(program), randn(301, 1003).detach(), randn(1003, 1003).detach()
     with pytest.raises(MemoryError, match="native loop"):
         function(x, w)
-    is_full = False
+    heap.is_full = False
     torch.testing.assert_close(function(x, w), x @ w @ w)

@@ -13,7 +13,7 @@ import torch
 from random_programs import Case
 
 from mlsys_kit import schedule
-from mlsys_kit.hardware import descriptions, llvm, threads
+from mlsys_kit.hardware import descriptions, llvm
 from mlsys_kit.schedule.cpu.module import Module
 from mlsys_kit.schedule.nest import Layout
 from mlsys_kit.schedule.runner import Runner
@@ -218,18 +218,13 @@ def test_a_large_result_keeps_its_memory_while_any_view_of_it_lives():
     assert x.grad.unique().tolist() == [6]
 
 
-def test_a_kernel_without_scratch_memory_raises_and_works_afterwards(monkeypatch):
-    real, is_full = ctypes.CDLL(None).malloc, True
-    real.restype, real.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
-    malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(lambda size: None if is_full else real(size))
-    symbols = threads.symbols() | {"malloc": ctypes.cast(malloc, ctypes.c_void_p).value}
-    monkeypatch.setattr(threads, "symbols", lambda: symbols)
+def test_a_kernel_without_scratch_memory_raises_and_works_afterwards(heap):
     op, a, b = schedule.define(PRODUCT), torch.randn(200, 300), torch.randn(200, 300).T
     packing = next(each for each in schedule.rank(op, a, b)["schedule"] if each.packed)
     kernel = schedule.build(op, a, b, schedules=[packing])
     with pytest.raises(MemoryError, match="scratch memory"):
         kernel(a, b)
-    is_full = False
+    heap.is_full = False
     close(kernel(a, b), a.double() @ b.double())
 
 

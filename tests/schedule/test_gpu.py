@@ -11,7 +11,8 @@ from random_programs import Case
 
 from mlsys_kit import schedule
 from mlsys_kit.hardware.descriptions import GPUS
-from mlsys_kit.schedule import lowering, runner
+from mlsys_kit.schedule import lowering, ranking, runner
+from mlsys_kit.schedule.bench import Bench
 from mlsys_kit.schedule.gpu import launch, usage
 
 pytest.importorskip("triton")
@@ -51,6 +52,17 @@ def test_tensor_cores_for_halves_and_never_tf32(card, dtype):
     assert ("mma" in compiled.asm["ptx"]) == (dtype != torch.float32)
     assert "tf32" not in compiled.asm["ptx"]
     assert compiled.metadata.shared <= usage.shared_bytes(step.nest, step.schedule) <= GPUS[card].l1_bytes
+
+
+def test_candidates_compiled_ahead_are_not_compiled_again(tmp_path):
+    named = {name: torch.randn(64, 64) for name in PRODUCT.inputs}
+    posed = lowering.problem(PRODUCT, *named.values(), device="A100")
+    (nest,) = posed.nests
+    bench = Bench(nest, posed.device, named | {nest.output.tensor: torch.empty(64, 64)})
+    bench.compile_ahead(chosen := ranking.ranked(nest, posed.device)[:3])
+    cubins = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")}
+    assert len(cubins) == 3 and all(bench.step(each).built for each in chosen)
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")} == cubins
 
 
 @pytest.mark.parametrize("card", GPUS)
