@@ -1,5 +1,6 @@
 """A Python function to one graph that holds its forward and its backward pass."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,8 +70,6 @@ def trace(
     template = [None if isinstance(leaf, torch.Tensor) else [leaf] for leaf in returned]
 
     def rebuild(outputs: Sequence[torch.Tensor]) -> Any:
-        if template == [None] and structure.is_leaf():  # the usual case, and pytree takes microseconds
-            return outputs[0]
         remaining = iter(outputs)
         return pytree.tree_unflatten(
             [fixed[0] if fixed else next(remaining) for fixed in template], structure
@@ -82,5 +81,5 @@ def trace(
         [k for k, each in enumerate(inputs) if any(each is other for other in written)],
         differentiable,
         list(gradients),
-        rebuild,
+        operator.itemgetter(0) if isinstance(result, torch.Tensor) else rebuild,  # pytree takes microseconds
     )

@@ -25,12 +25,12 @@ def time_s(instruction: Instruction) -> float:
     if not isinstance(instruction, ir.Assign | ir.Reduce):
         return 0.0
     functions, views = _parts(instruction)
-    if _is_product(instruction) and all(0 in view.strides for view in views):
+    if _is_product(instruction, functions) and all(0 in view.strides for view in views):
         point_s = _MULTIPLY_ADD_S
     else:
         scattered = isinstance(instruction, ir.Assign) and sum(view.strides[-1:] > (1,) for view in views)
         point_s = _STEP_S * (len(views) + 10 * scattered + sum(_STEPS.get(name, 1) for name in functions))
-    point_s = point_s * max(instruction.target.dtype.itemsize // 4, 1) + _library_s(instruction)
+    point_s = point_s * max(instruction.target.dtype.itemsize // 4, 1) + _library_s(functions)
     return instruction.target.size * point_s + 1e-9
 
 
@@ -40,21 +40,22 @@ def _parts(instruction: ir.Assign | ir.Reduce) -> tuple[list[str], list[View]]:
     return [n.function for n in nodes if isinstance(n, ir.Apply)], [n for n in nodes if isinstance(n, View)]
 
 
-def _is_product(instruction: ir.Assign | ir.Reduce) -> bool:
-    return isinstance(instruction, ir.Reduce) and _parts(instruction)[0] == ["mul"]
+def _is_product(instruction: ir.Assign | ir.Reduce, functions: list[str]) -> bool:
+    return isinstance(instruction, ir.Reduce) and functions == ["mul"]
 
 
-def _library_s(instruction: ir.Assign | ir.Reduce) -> float:
-    return sum(_LANE_BY_LANE_S.get(function, 0) for function in _parts(instruction)[0])
+def _library_s(functions: list[str]) -> float:
+    return sum(_LANE_BY_LANE_S.get(function, 0) for function in functions)
 
 
 def _streams(instruction: ir.Assign | ir.Reduce) -> bool:
     """Whether it is one plain pass over memory, which no tuning by hand makes faster."""
-    views, target = _parts(instruction)[1], instruction.target
+    (functions, views), target = _parts(instruction), instruction.target
     if isinstance(instruction, ir.Assign):
         return target.is_whole and all(view.strides[-1:] <= (1,) for view in views)
     reuses = any(0 in view.strides for view in views if view is not target)
-    return _is_product(instruction) and reuses and sum(side > THIN_ROWS for side in target.shape) < 3
+    thin = sum(side > THIN_ROWS for side in target.shape) < 3
+    return _is_product(instruction, functions) and reuses and thin
 
 
 def uses_threads(instruction: ir.Fused | ir.Assign | ir.Reduce) -> bool:
@@ -73,5 +74,5 @@ def lost_s(block: Block) -> float:
             large_s = max(time_s(each) - LARGE_FROM_S, 0)
             torchs_s = large_s / threads * (1 if _streams(each) else 1 - TORCHS_EDGE)
             total += large_s / (threads if uses_threads(each) else 1) - torchs_s
-            total += each.target.size * _library_s(each) / 2  # torch has these in vectors
+            total += each.target.size * _library_s(_parts(each)[0]) / 2  # torch has these in vectors
     return total
